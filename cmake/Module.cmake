@@ -1,0 +1,30 @@
+# How the module _C is linked and installed, and the record from which the selector learns what it is.
+
+set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+                                    HIP_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+if(MSVC)
+  set_target_properties(_C PROPERTIES MSVC_RUNTIME_LIBRARY MultiThreaded)
+  target_compile_definitions(_C PRIVATE NOMINMAX)
+else()
+  target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall;-Wextra>"
+                                    "$<$<AND:$<COMPILE_LANGUAGE:CXX,HIP>,$<BOOL:${CK_WARNINGS_AS_ERRORS}>>:-Werror>")
+endif()
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  string(JSON runtime_folder GET "${CK_MANIFEST}" ${CK_VARIANT} torch_runtime_folder)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/../${runtime_folder}" BUILD_WITH_INSTALL_RPATH ON)
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__C; local: *; };\n")
+  target_link_options(_C PRIVATE "LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map" "LINKER:--as-needed")
+endif()
+
+list(JOIN CK_ARCHITECTURES "\", \"" architectures)
+file(CONFIGURE OUTPUT package/build.json CONTENT [[
+{
+  "variant": "@CK_VARIANT@",
+  "version": "@CK_VERSION@",
+  "toolkit": "@CK_TOOLKIT_VERSION@",
+  "architectures": ["@architectures@"]
+}
+]] @ONLY)
+file(CONFIGURE OUTPUT package/__init__.py CONTENT "\"\"\"The @CK_VARIANT@ kernels of comfy_kitchen.\"\"\"\n" @ONLY)
+install(TARGETS _C LIBRARY DESTINATION ${CK_PACKAGE})
+install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION ${CK_PACKAGE})

@@ -1,0 +1,169 @@
+// Runs of elements that move between memory and registers in as few instructions as possible.
+#pragma once
+
+#include <type_traits>
+
+#include "core/formats.cuh"
+
+#ifndef TUNE_LOAD
+#define TUNE_LOAD 0
+#endif
+
+namespace ck {
+
+constexpr int kVectorBytes = 16;
+
+template <class T>
+constexpr int kVectorWidth = kVectorBytes / sizeof(T);
+
+template <int N>
+struct Floats {
+  float values[N];
+
+  CK_DEVICE float& operator[](int index) { return values[index]; }
+  CK_DEVICE float operator[](int index) const { return values[index]; }
+};
+
+// Builds the run whose element i is `element(i)`.
+template <int N, class Element>
+CK_DEVICE Floats<N> make_floats(Element element) {
+  Floats<N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = element(i);
+  return result;
+}
+
+// N stored elements. Their address must be a multiple of their size, or of 16 bytes if that is less.
+template <class T, int N>
+struct Pack {
+  static constexpr int kBytes = N * sizeof(T);
+  static constexpr int kWords = (kBytes + 3) / 4;
+  static constexpr int kPairBits = 16 * sizeof(T);
+  static_assert((N & (N - 1)) == 0);
+
+  uint32_t words[kWords];
+
+  static CK_DEVICE Pack load(const T* source) {
+    Pack pack;
+    if constexpr (kBytes >= 16) {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        const uint4 part = reinterpret_cast<const uint4*>(source)[i / 4];
+        pack.words[i] = part.x, pack.words[i + 1] = part.y, pack.words[i + 2] = part.z, pack.words[i + 3] = part.w;
+      }
+    } else if constexpr (kBytes == 8) {
+      const uint2 part = *reinterpret_cast<const uint2*>(source);
+      pack.words[0] = part.x, pack.words[1] = part.y;
+    } else {
+      pack.words[0] = *reinterpret_cast<const Scalar*>(source);
+    }
+    return pack;
+  }
+
+  static CK_DEVICE Pack load_once(const T* source) {
+    Pack pack;
+#if TUNE_LOAD == 1
+#define TUNE_LD "ld.global.L1::no_allocate"
+#elif TUNE_LOAD == 2
+#define TUNE_LD "ld.global.cs"
+#elif TUNE_LOAD == 3
+#define TUNE_LD "ld.global.L1::no_allocate.L2::256B"
+#endif
+#if TUNE_LOAD
+    if constexpr (kBytes == 16) {
+      asm volatile(TUNE_LD ".v4.u32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
+                   : "l"(source));
+      return pack;
+    } else if constexpr (kBytes == 8) {
+      asm volatile(TUNE_LD ".v2.u32 {%0,%1}, [%2];" : "=r"(pack.words[0]), "=r"(pack.words[1]) : "l"(source));
+      return pack;
+    }
+#endif
+    pack = load(source);
+    return pack;
+  }
+
+  CK_DEVICE void store(T* target) const {
+    if constexpr (kBytes >= 16) {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4) {
+        reinterpret_cast<uint4*>(target)[i / 4] = make_uint4(words[i], words[i + 1], words[i + 2], words[i + 3]);
+      }
+    } else if constexpr (kBytes == 8) {
+      *reinterpret_cast<uint2*>(target) = make_uint2(words[0], words[1]);
+    } else {
+      *reinterpret_cast<Scalar*>(target) = static_cast<Scalar>(words[0]);
+    }
+  }
+
+  CK_DEVICE Floats<N> decode() const {
+    return make_floats<N>([&](int i) {
+      if constexpr (std::is_same_v<T, float>) {
+        return __uint_as_float(words[i]);
+      } else {
+        const int bit = i / 2 * kPairBits;
+        const float2 pair = Format<T>::decode(words[bit / 32] >> bit % 32);
+        return i % 2 ? pair.y : pair.x;
+      }
+    });
+  }
+
+  static CK_DEVICE Pack encode(const Floats<N>& values) {
+    Pack pack = {};
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) pack.words[i] = __float_as_uint(values[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        const int bit = i / 2 * kPairBits;
+        pack.words[bit / 32] |= Format<T>::encode(values[i], values[(i + 1) % N]) << bit % 32;
+      }
+    }
+    return pack;
+  }
+
+ private:
+  using Scalar = std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+};
+
+template <int N, class T>
+CK_DEVICE Floats<N> load_floats(const T* source) {
+  return Pack<T, N>::load(source).decode();
+}
+
+template <int N, class T>
+CK_DEVICE void store_floats(T* target, const Floats<N>& values) {
+  Pack<T, N>::encode(values).store(target);
+}
+
+template <class T, int N>
+CK_DEVICE Floats<N> round_to(const Floats<N>& values) {
+  return Pack<T, N>::encode(values).decode();
+}
+
+// Memory of a float dtype that is known only at run time. The branch is uniform, and saves an instantiation for each
+// mix of dtypes.
+struct AnyFloats {
+  void* data;
+  DType dtype;
+
+  template <int N>
+  CK_DEVICE Floats<N> load(int64_t offset) const {
+    if (dtype == DType::kFloat32) return load_floats<N>(static_cast<const float*>(data) + offset);
+    if (dtype == DType::kBFloat16) return load_floats<N>(static_cast<const BFloat16*>(data) + offset);
+    return load_floats<N>(static_cast<const Float16*>(data) + offset);
+  }
+
+  template <int N>
+  CK_DEVICE void store(int64_t offset, const Floats<N>& values) const {
+    if (dtype == DType::kFloat32) return store_floats(static_cast<float*>(data) + offset, values);
+    if (dtype == DType::kBFloat16) return store_floats(static_cast<BFloat16*>(data) + offset, values);
+    store_floats(static_cast<Float16*>(data) + offset, values);
+  }
+
+  CK_DEVICE float at(int64_t offset) const { return load<1>(offset)[0]; }
+};
+
+}  // namespace ck

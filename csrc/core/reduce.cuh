@@ -1,0 +1,51 @@
+// Reductions over the threads that share a row. Zero is the identity of each.
+#pragma once
+
+#include "platform/device.cuh"
+
+namespace ck {
+
+struct Sum {
+  CK_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+
+// Of values whose sign bit is clear. Unlike fmaxf it keeps NaN, whose bits order above infinity's.
+struct MaxMagnitude {
+  CK_DEVICE float operator()(float a, float b) const {
+    return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b)));
+  }
+};
+
+CK_DEVICE float magnitude(float value) { return __uint_as_float(__float_as_uint(value) & 0x7fffffffu); }
+
+// Over aligned groups of `lanes` lanes, a power of two; more than a warp counts as a warp. Every lane gets the result.
+template <class Combine>
+CK_DEVICE float reduce_lanes(float value, int lanes, Combine combine) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value = combine(value, shuffle_xor(value, distance));
+  }
+  return value;
+}
+
+// Over threadIdx.x. Either blockDim.x is a power of two within a warp, or it is whole warps and blockDim.y is 1.
+class RowReducer {
+ public:
+  template <class Combine>
+  CK_DEVICE float operator()(float value, Combine combine) {
+    value = reduce_lanes(value, blockDim.x, combine);
+    if (blockDim.x <= kWarp) return value;
+    // With two buffers in turn, one barrier per reduction is enough.
+    __shared__ float partials[2][kMaxBlockThreads / kWarp];
+    turn_ ^= 1;
+    const unsigned lane = threadIdx.x % kWarp;
+    if (lane == 0) partials[turn_][threadIdx.x / kWarp] = value;
+    __syncthreads();
+    return reduce_lanes(lane < blockDim.x / kWarp ? partials[turn_][lane] : 0.0f, kWarp, combine);
+  }
+
+ private:
+  int turn_ = 0;
+};
+
+}  // namespace ck

@@ -1,0 +1,60 @@
+// Device code's view of CUDA and HIP: feature macros, lane exchange and launching.
+#pragma once
+
+#include <cstdint>
+
+#if defined(CK_HIP)
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
+#else
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#endif
+
+#include "platform/runtime.h"
+
+#define CK_DEVICE __device__ __forceinline__
+
+#if defined(__CUDA_ARCH__)
+#define CK_CUDA_ARCH __CUDA_ARCH__
+#else
+#define CK_CUDA_ARCH 0
+#endif
+#define CK_HAS_BF16_CONVERSION (CK_CUDA_ARCH >= 800)
+#define CK_HAS_FP8_CONVERSION (CK_CUDA_ARCH >= 890)
+
+namespace ck {
+
+// A 64-lane AMD wave is treated as two such groups.
+constexpr int kWarp = 32;
+constexpr int kMaxBlockThreads = 1024;
+
+// Every lane of the warp takes part in these two.
+CK_DEVICE float shuffle_xor(float value, int lane_mask) {
+#if defined(CK_HIP)
+  return __shfl_xor(value, lane_mask, kWarp);
+#else
+  return __shfl_xor_sync(0xffffffffu, value, lane_mask);
+#endif
+}
+
+CK_DEVICE bool any_lane(bool condition) {
+#if defined(CK_HIP)
+  return __any(condition);
+#else
+  return __any_sync(0xffffffffu, condition);
+#endif
+}
+
+template <class Params>
+void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, Stream stream, Params params) {
+  // 4 KB is the limit of the drivers and cards that predate CUDA 12.1's larger parameter space.
+  static_assert(sizeof(Params) <= 4096);
+  if (blocks > INT32_MAX) throw GpuError("launching a kernel: the input needs more than 2^31 - 1 blocks");
+  void* arguments[] = {&params};
+  check(CK_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)), threads,
+                                 arguments, 0, stream),
+        "launching a kernel");
+}
+
+}  // namespace ck

@@ -1,0 +1,45 @@
+// The statistics of LayerNorm and RMSNorm, over the whole range of float32.
+#pragma once
+
+#include <cfloat>
+
+#include "core/reduce.cuh"
+
+namespace ck::rowwise {
+
+struct Normalizer {
+  float prescale;  // a power of two, 1 for all ordinary rows
+  float mean;
+  float inverse_deviation;
+
+  CK_DEVICE float operator()(float x) const { return fmaf(x, prescale, -mean) * inverse_deviation; }
+};
+
+// A row that holds NaN or infinity becomes NaN throughout.
+template <class Row>
+CK_DEVICE Normalizer fit_normalizer(Row& row, bool subtract_mean, float eps) {
+  const float count = static_cast<float>(row.columns);
+  float prescale = 1.0f, mean = 0.0f, variance;
+  const auto measure = [&] {
+    // A true division, so that a constant row has its own value as its mean.
+    if (subtract_mean) mean = row.reduce(Sum{}, [&](float x) { return x * prescale; }) / count;
+    const float squares = row.reduce(Sum{}, [&](float x) {
+      const float deviation = fmaf(x, prescale, -mean);
+      return deviation * deviation;
+    });
+    variance = __fdividef(squares, count) + eps * prescale * prescale;
+  };
+  measure();
+  if (any_lane(!(variance >= 0x1p-100f && variance <= FLT_MAX))) {
+    // The squares overflowed or vanished: measure again with the largest element brought close to 1.
+    const float peak = row.reduce(MaxMagnitude{}, [](float x) { return magnitude(x); });
+    const uint32_t exponent = __float_as_uint(fminf(fmaxf(peak, eps * rsqrtf(eps)), 0x1p126f)) >> 23;
+    prescale = peak <= FLT_MAX ? __uint_as_float((254 - max(exponent, 1u)) << 23) : peak - peak;
+    measure();
+    // With eps = 0, a row without spread gives zeros.
+    if (variance < FLT_MIN) variance = FLT_MIN;
+  }
+  return {prescale, mean, rsqrtf(variance)};
+}
+
+}  // namespace ck::rowwise

@@ -1,0 +1,311 @@
+// Rotary position embedding of one or two tensors, optionally after RMSNorm, in place or not.
+#pragma once
+
+#include <optional>
+
+#include "rowwise/normalize.cuh"
+#include "rowwise/skeleton.cuh"
+
+#ifndef TUNE_HEADS
+#define TUNE_HEADS 4
+#endif
+#ifndef TUNE_ROPE_THREADS
+#define TUNE_ROPE_THREADS 128
+#endif
+#ifndef TUNE_ROPE_BLOCKS
+#define TUNE_ROPE_BLOCKS 1
+#endif
+
+namespace ck::rowwise {
+
+struct RopeOperands {
+  View x;
+  View table;  // (..., pairs, 2, 2)
+  std::optional<View> weight;
+  View out;
+
+  int rotated() const { return static_cast<int>(2 * table.extent(2)); }
+  std::array<View, 3> row_views() const { return {x, table.without_last(2), out}; }
+};
+
+enum { kRopeX, kRopeTable, kRopeOut, kRopeTensors };
+
+// Serves any strides and any even width, one pair at a time.
+struct ScalarRope {
+  static constexpr int kTensors = kRopeTensors;
+  static constexpr bool kHasOperands = true, kScalarOnly = true;
+
+  AnyFloats weight;  // null without a norm
+  int64_t weight_step;
+  int64_t matrix_row_step;
+  int64_t matrix_column_step;
+  int rotated;
+  bool split_half;
+  float eps;
+
+  template <class Row>
+  CK_DEVICE void operator()(Row& row, const Span (&spans)[kTensors]) const {
+    // The reduction also orders every thread's reads before the first write in place.
+    const Normalizer normalize = weight.data ? fit_normalizer(row, false, eps) : Normalizer{};
+    const auto channel = [&](unsigned column) {
+      const float x = row.input({0, column})[0];
+      return weight.data ? normalize(x) * weight.at(column * weight_step) : x;
+    };
+    const Span& table = spans[kRopeTable];
+    row.for_each_chunk([&](typename Row::Chunk chunk) {
+      const unsigned pair = chunk.column, pairs = rotated / 2;
+      if (chunk.column >= static_cast<unsigned>(rotated)) {
+        row.store(spans[kRopeOut], chunk, {channel(chunk.column)});
+      } else if (pair < pairs) {
+        const unsigned columns[] = {split_half ? pair : 2 * pair, split_half ? pair + pairs : 2 * pair + 1};
+        const float a = channel(columns[0]), b = channel(columns[1]);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const int64_t entry = table.offset + pair * table.step + i * matrix_row_step;
+          const float value = fmaf(table.memory.at(entry), a, table.memory.at(entry + matrix_column_step) * b);
+          row.store(spans[kRopeOut], {0, columns[i]}, {value});
+        }
+      }
+    });
+  }
+};
+
+// A row of a float32 table is four times the size of the 16-bit row it rotates. So a thread keeps the matrices of four
+// pairs in registers and applies them to several heads: rows along an axis over which the table is broadcast.
+constexpr int kRopeChannels = 8;
+constexpr int kRopeHeads = TUNE_HEADS;
+constexpr int kRopeThreads = TUNE_ROPE_THREADS;
+
+struct VectorRopeSide {
+  RowIndex<kRopeTensors> positions;
+  IndexDivisor head_groups;
+  uint32_t items;  // positions times head groups
+  int heads;
+  int64_t x_head_stride;
+  int64_t out_head_stride;
+  const void* x;
+  void* out;
+  AnyFloats table;
+  AnyFloats weight;
+};
+
+struct VectorRopeParams {
+  VectorRopeSide sides[2];
+  int side_bits;  // 1 if q and k alternate by block, so that both meet a part of the table while it is cached
+  int columns;
+  int rotated;
+  float eps;
+};
+
+// A thread's channels of one head, as a row for fit_normalizer.
+struct HeadShare {
+  Floats<kRopeChannels> x;
+  int columns;
+
+  template <class Combine, class Term>
+  CK_DEVICE float reduce(Combine combine, Term term) const {
+    float partial = term(x[0]);
+#pragma unroll
+    for (int i = 1; i < kRopeChannels; ++i) partial = combine(partial, term(x[i]));
+    return reduce_lanes(partial, blockDim.x, combine);
+  }
+};
+
+// Where a thread's channels lie: in one run of eight, or for split halves in two runs of four.
+template <bool kSplitHalf>
+struct ChannelRuns {
+  static constexpr int kRuns = kSplitHalf ? 2 : 1;
+  static constexpr int kWidth = kRopeChannels / kRuns;
+
+  int starts[2];
+
+  CK_DEVICE ChannelRuns(int unit, int rotated) {
+    const bool halves = kSplitHalf && unit * kRopeChannels < rotated;
+    starts[0] = unit * (halves ? kWidth : kRopeChannels);
+    starts[1] = starts[0] + (halves ? rotated / 2 : kWidth);
+  }
+
+  template <class Run>
+  static CK_DEVICE Floats<kRopeChannels> join(Run run) {
+    const Floats<kWidth> runs[] = {run(0), run(kRuns - 1)};
+    return make_floats<kRopeChannels>([&](int i) { return runs[i / kWidth][i % kWidth]; });
+  }
+
+  static CK_DEVICE Floats<kRopeChannels> rotate(const Floats<kRopeChannels>& x, const Floats<16>& matrices) {
+    return make_floats<kRopeChannels>([&](int i) {
+      const int pair = kSplitHalf ? i % 4 : i / 2, member = kSplitHalf ? i / 4 : i % 2;
+      const float a = x[kSplitHalf ? pair : 2 * pair], b = x[kSplitHalf ? pair + 4 : 2 * pair + 1];
+      return fmaf(matrices[4 * pair + 2 * member], a, matrices[4 * pair + 2 * member + 1] * b);
+    });
+  }
+};
+
+template <class T, bool kSplitHalf, bool kNorm>
+CK_DEVICE void rotate_heads(const VectorRopeParams& params, const VectorRopeSide& side,
+                            const int64_t (&offsets)[kRopeTensors], int first_head, int heads, int unit) {
+  using Runs = ChannelRuns<kSplitHalf>;
+  using Run = Pack<T, Runs::kWidth>;
+  const Runs runs(unit, params.rotated);
+  const T* const x = static_cast<const T*>(side.x) + offsets[kRopeX] + first_head * side.x_head_stride;
+  T* const out = static_cast<T*>(side.out) + offsets[kRopeOut] + first_head * side.out_head_stride;
+
+  Run packs[kRopeHeads][Runs::kRuns] = {};
+#pragma unroll
+  for (int head = 0; head < kRopeHeads; ++head) {
+#pragma unroll
+    for (int run = 0; run < Runs::kRuns; ++run) {
+      if (head < heads) packs[head][run] = Run::load_once(x + head * side.x_head_stride + runs.starts[run]);
+    }
+  }
+  const bool rotates = heads > 0 && unit * kRopeChannels < params.rotated;
+  Floats<16> matrices = {};
+  if (rotates) matrices = side.table.load<16>(offsets[kRopeTable] + unit * 16);
+  Floats<kRopeChannels> weight = {};
+  if (kNorm && heads > 0)
+    weight = Runs::join([&](int run) { return side.weight.load<Runs::kWidth>(runs.starts[run]); });
+
+#pragma unroll
+  for (int head = 0; head < kRopeHeads; ++head) {
+    Floats<kRopeChannels> y = Runs::join([&](int run) { return packs[head][run].decode(); });
+    if constexpr (kNorm) {
+      HeadShare share{y, params.columns};
+      const Normalizer normalize = fit_normalizer(share, false, params.eps);
+      y = make_floats<kRopeChannels>([&](int i) { return normalize(share.x[i]) * weight[i]; });
+    }
+    if (rotates) y = Runs::rotate(y, matrices);
+#pragma unroll
+    for (int run = 0; run < Runs::kRuns; ++run) {
+      if (head >= heads) continue;
+      store_floats(out + head * side.out_head_stride + runs.starts[run],
+                   make_floats<Runs::kWidth>([&](int i) { return y[run * Runs::kWidth + i]; }));
+    }
+  }
+}
+
+template <class T, bool kSplitHalf, bool kNorm>
+__global__ void __launch_bounds__(kRopeThreads, TUNE_ROPE_BLOCKS) vector_rope_kernel(const VectorRopeParams params) {
+  const VectorRopeSide& side = params.sides[blockIdx.x & params.side_bits];
+  const uint32_t first_item = (blockIdx.x >> params.side_bits) * blockDim.y;
+  if (first_item >= side.items) return;
+  const bool exists = first_item + threadIdx.y < side.items;
+  uint32_t position = exists ? first_item + threadIdx.y : first_item;
+  const int first_head = side.head_groups.split(position) * kRopeHeads;
+  const int heads = exists ? side.heads - first_head : 0;
+  int64_t offsets[kRopeTensors];
+  side.positions.locate(position, offsets);
+
+  const int units = params.columns / kRopeChannels;
+  if constexpr (kNorm) {
+    // Spare lanes hold zeros and take part in the reduction.
+    const int unit = threadIdx.x;
+    rotate_heads<T, kSplitHalf, true>(params, side, offsets, first_head, unit < units ? heads : 0, unit);
+  } else {
+#pragma unroll 1
+    for (int unit = threadIdx.x; unit < units; unit += blockDim.x) {
+      rotate_heads<T, kSplitHalf, false>(params, side, offsets, first_head, heads, unit);
+    }
+  }
+}
+
+class RopeLaunch {
+ public:
+  RopeLaunch(const RopeOperands& q, const std::optional<RopeOperands>& k, bool split_half, float eps)
+      : q_(q), k_(k), split_half_(split_half), eps_(eps) {}
+
+  Plan plan() const {
+    const char* reason = obstacle(q_);
+    if (!reason && k_) reason = obstacle(*k_);
+    return reason ? Plan{"simt", "scalar", "vector", reason} : Plan{"simt", "vector"};
+  }
+
+  void operator()(Stream stream) const {
+    if (k_ && share_a_launch()) return launch_vector(q_, &*k_, stream);
+    launch_alone(q_, stream);
+    if (k_) launch_alone(*k_, stream);
+  }
+
+ private:
+  static const char* obstacle(const RopeOperands& side) {
+    const View &x = side.x, &table = side.table;
+    if (x.columns() % kRopeChannels || side.rotated() % kRopeChannels) return "the width is not a multiple of 8";
+    if (side.weight && x.columns() > kWarp * kRopeChannels) return "a normalized head is wider than 256";
+    if (table.stride(0) != 1 || table.stride(1) != 2 || table.stride(2) != 4) return "the table's rows are not packed";
+    if (!table.without_last(2).rows_aligned(16)) return "the table's rows are not aligned to 16 bytes";
+    for (const View& view : {x, side.out, side.weight.value_or(x)}) {
+      if (view.stride(0) != 1) return "a tensor's last axis is strided";
+      if (!view.rows_aligned(kRopeChannels)) return "a tensor's rows are not aligned to 16 bytes";
+    }
+    return nullptr;
+  }
+
+  bool share_a_launch() const {
+    return q_.x.dtype == k_->x.dtype && q_.x.columns() == k_->x.columns() && q_.rotated() == k_->rotated() &&
+           q_.weight.has_value() == k_->weight.has_value() && q_.x.numel() > 0 && k_->x.numel() > 0 && !obstacle(q_) &&
+           !obstacle(*k_);
+  }
+
+  static AnyFloats weight_memory(const RopeOperands& side) {
+    return side.weight ? AnyFloats{side.weight->data, side.weight->dtype} : AnyFloats{};
+  }
+
+  void launch_alone(const RopeOperands& side, Stream stream) const {
+    if (side.x.numel() == 0) return;
+    if (!obstacle(side)) return launch_vector(side, nullptr, stream);
+    const ScalarRope op{weight_memory(side),
+                        side.weight ? side.weight->stride(0) : 0,
+                        side.table.stride(1),
+                        side.table.stride(0),
+                        side.rotated(),
+                        split_half_,
+                        eps_};
+    Launch<ScalarRope>(side.x, side.row_views(), op)(stream);
+  }
+
+  static VectorRopeSide describe(const RopeOperands& operands) {
+    RowAxes<kRopeTensors> leading(operands.x, operands.row_views());
+    int longest = -1;
+    for (int i = 0; i < leading.count; ++i) {
+      const auto& axis = leading.axes[i];
+      if (axis.strides[kRopeTable] == 0 && (longest < 0 || axis.extent > leading.axes[longest].extent)) longest = i;
+    }
+    const auto heads = longest < 0 ? RowAxes<kRopeTensors>::Axis{} : leading.take(longest);
+    VectorRopeSide side;
+    side.positions = RowIndex<kRopeTensors>(leading);
+    side.head_groups = IndexDivisor(ceil_div(heads.extent, kRopeHeads));
+    side.items = side.positions.rows * side.head_groups.divisor;
+    side.heads = static_cast<int>(heads.extent);
+    side.x_head_stride = heads.strides[kRopeX];
+    side.out_head_stride = heads.strides[kRopeOut];
+    side.x = operands.x.data;
+    side.out = operands.out.data;
+    side.table = {operands.table.data, operands.table.dtype};
+    side.weight = weight_memory(operands);
+    return side;
+  }
+
+  void launch_vector(const RopeOperands& first, const RopeOperands* second, Stream stream) const {
+    const int columns = static_cast<int>(first.x.columns());
+    const VectorRopeSide side = describe(first);
+    const VectorRopeParams params{
+        {side, second ? describe(*second) : side}, second ? 1 : 0, columns, first.rotated(), eps_};
+    const bool norm = first.weight.has_value();
+    const int64_t units = columns / kRopeChannels;
+    const auto lanes = static_cast<unsigned>(norm ? next_power_of_two(units) : std::min<int64_t>(units, kRopeThreads));
+    const dim3 threads(lanes, kRopeThreads / lanes);
+    const int64_t blocks = ceil_div(std::max(side.items, params.sides[1].items), threads.y) << params.side_bits;
+    with_float_type(first.x.dtype, [&](auto element) {
+      using T = decltype(element);
+      void (*const kernels[2][2])(VectorRopeParams) = {
+          {vector_rope_kernel<T, false, false>, vector_rope_kernel<T, false, true>},
+          {vector_rope_kernel<T, true, false>, vector_rope_kernel<T, true, true>}};
+      launch(kernels[split_half_][norm], blocks, threads, stream, params);
+    });
+  }
+
+  RopeOperands q_;
+  std::optional<RopeOperands> k_;
+  bool split_half_;
+  float eps_;
+};
+
+}  // namespace ck::rowwise
