@@ -9,7 +9,7 @@ namespace ck::rowwise {
 template <bool kStochastic>
 struct QuantizeInt8 {
   enum { kX, kTensors };
-  static constexpr bool kHasOperands = false, kScalarOnly = false;
+  static constexpr bool kScalarOnly = false;
 
   int8_t* codes;
   float* scales;

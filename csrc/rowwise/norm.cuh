@@ -8,7 +8,7 @@ namespace ck::rowwise {
 
 struct AdaLn {
   enum { kX, kScale, kShift, kOut, kTensors };
-  static constexpr bool kHasOperands = true, kScalarOnly = false;
+  static constexpr bool kScalarOnly = false;
 
   float eps;
   bool subtract_mean;
@@ -26,7 +26,7 @@ struct AdaLn {
 
 struct RmsGatedResidual {
   enum { kActivation, kWeight, kResidual, kGate, kOut, kTensors };
-  static constexpr bool kHasOperands = true, kScalarOnly = false;
+  static constexpr bool kScalarOnly = false;
 
   float eps;
 

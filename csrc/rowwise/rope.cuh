@@ -33,7 +33,7 @@ enum { kRopeX, kRopeTable, kRopeOut, kRopeTensors };
 // Serves any strides and any even width, one pair at a time.
 struct ScalarRope {
   static constexpr int kTensors = kRopeTensors;
-  static constexpr bool kHasOperands = true, kScalarOnly = true;
+  static constexpr bool kScalarOnly = true;
 
   AnyFloats weight;  // null without a norm
   int64_t weight_step;

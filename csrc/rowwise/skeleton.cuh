@@ -162,19 +162,16 @@ __global__ void __launch_bounds__(kMaxBlockThreads) row_kernel(const Params<Op> 
   params.op(row, spans);
 }
 
-// An op over the rows of `whole`, to which all its tensors broadcast. Op states kTensors, and kHasOperands if any
-// tensor besides the first goes through Row::load or Row::store.
+// An op over the rows of `whole`, to which all its tensors broadcast. Op states kTensors, and kScalarOnly if it has a
+// vector kernel of its own.
 template <class Op>
 class Launch {
  public:
   Launch(const View& whole, const std::array<View, Op::kTensors>& views, const Op& op)
       : whole_(whole), views_(views), op_(op), width_(kVectorBytes / info(views[0].dtype).bytes) {
     obstacle_ = find_obstacle();
-    form_ = obstacle_ ? Form::kScalar : is_uniform() ? Form::kVector : Form::kMixed;
+    form_ = obstacle_ || Op::kScalarOnly ? Form::kScalar : is_uniform() ? Form::kVector : Form::kMixed;
   }
-
-  // Keeps a call on the scalar kernel for a reason of the op's own.
-  void decline_vectors(const char* reason) { form_ = Form::kScalar, obstacle_ = reason; }
 
   Plan plan() const {
     if (form_ == Form::kScalar) return {"simt", "scalar", "vector", obstacle_};
@@ -201,7 +198,7 @@ class Launch {
     if constexpr (Op::kScalarOnly) {
       return row_kernel<Op, T, Form::kScalar>;
     } else {
-      if constexpr (Op::kHasOperands) {
+      if constexpr (Op::kTensors > 1) {
         if (form_ == Form::kMixed) return row_kernel<Op, T, Form::kMixed>;
       }
       return form_ == Form::kScalar ? row_kernel<Op, T, Form::kScalar> : row_kernel<Op, T, Form::kVector>;
@@ -220,7 +217,7 @@ class Launch {
   }
 
   bool is_uniform() const {
-    return !Op::kHasOperands || std::all_of(views_.begin(), views_.end(), [&](const View& view) {
+    return std::all_of(views_.begin(), views_.end(), [&](const View& view) {
       return view.dtype == views_[0].dtype && view.stride(0) == 1;
     });
   }

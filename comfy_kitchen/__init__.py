@@ -1,0 +1,23 @@
+"""Fused and quantized kernels for diffusion models: an independent implementation of the comfy-kitchen API."""
+
+from comfy_kitchen import backends as backends
+from comfy_kitchen import constraints as constraints
+from comfy_kitchen import exceptions as exceptions
+from comfy_kitchen._version import __version__ as __version__
+from comfy_kitchen.exceptions import BackendError as BackendError
+from comfy_kitchen.exceptions import BackendNotFoundError as BackendNotFoundError
+from comfy_kitchen.exceptions import BackendNotImplementedError as BackendNotImplementedError
+from comfy_kitchen.exceptions import NoCapableBackendError as NoCapableBackendError
+from comfy_kitchen.ops import *  # noqa: F403
+from comfy_kitchen.registry import registry as registry
+from comfy_kitchen.runtime.control import disable_backend as disable_backend
+from comfy_kitchen.runtime.control import enable_backend as enable_backend
+from comfy_kitchen.runtime.control import list_backends as list_backends
+from comfy_kitchen.runtime.control import set_backend_priority as set_backend_priority
+from comfy_kitchen.runtime.control import use_backend as use_backend
+from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE as DTYPE_TO_CODE
+from comfy_kitchen.runtime.explain import Explanation as Explanation
+from comfy_kitchen.runtime.explain import explain as explain
+
+# Every function and class above, so that a new op needs no line here.
+globals()["__all__"] = sorted(name for name, value in globals().items() if callable(value) and name[0] != "_")

@@ -1,0 +1,1 @@
+"""Not implemented. The module exists because clients import it on any machine."""

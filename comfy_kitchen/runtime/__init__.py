@@ -1,0 +1,1 @@
+"""Variant selection, backends, and the declaration and dispatch of ops."""

@@ -1,0 +1,22 @@
+"""Facts about each GPU, found on first use."""
+
+import functools
+
+from comfy_kitchen.runtime.notice import warn
+from comfy_kitchen.runtime.selector import selection
+from comfy_kitchen.runtime.variants import remedy
+
+
+@functools.cache
+def native_obstacle(index: int) -> str | None:
+    """Why the loaded variant cannot run on a GPU. The driver is asked, so a wrong guess cannot reach a launch."""
+    if selection.module is None or selection.chosen is None:
+        return selection.why_not_loaded()
+    try:
+        selection.module.probe(index)
+    except RuntimeError as error:
+        architectures = ", ".join(selection.chosen.architectures)
+        obstacle = f"{selection.chosen.package}, built for {architectures}, cannot run on GPU {index} ({error})"
+        warn(f"{obstacle}, so ops run there as plain PyTorch. {remedy(selection.torch_build)}")
+        return obstacle
+    return None

@@ -1,0 +1,75 @@
+"""Says who would serve a call, and why nobody faster does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from comfy_kitchen.runtime.op import OPS, Op
+from comfy_kitchen.runtime.registry import registry
+from comfy_kitchen.runtime.selector import selection
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`backend` is None if the call would be refused. `tier` and `kernel` are None unless a native kernel serves it.
+
+    `declined` maps each preferred backend, and each faster kernel as "<backend>/<kernel>", to its reason.
+    """
+
+    op: str
+    backend: str | None
+    tier: str | None = None
+    kernel: str | None = None
+    declined: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def server(self) -> str:
+        return f"{self.backend} ({self.tier}, {self.kernel})" if self.tier else self.backend or "no backend"
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self.op}: {self.server}", *(f"  not {who}: {why}" for who, why in self.declined.items())])
+
+
+class Planner:
+    """Stands in for the extension module: every binding checks and plans its call, and launches nothing."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self.plans: list[tuple[str, str, str | None, str | None]] = []
+
+    def __getattr__(self, binding: str) -> Callable[..., None]:
+        return lambda *arguments: self.plans.append(self._module.plan(binding, *arguments))
+
+
+def _find(op: str | Callable[..., Any]) -> Op[Any]:
+    name = op if isinstance(op, str) else getattr(op, "__name__", "")
+    if name not in OPS:
+        raise ValueError(f"op: must be one of comfy_kitchen's ops or its name, not {op!r}")
+    return OPS[name]
+
+
+def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Which backend and kernel would serve `op(*args, **kwargs)`. No kernel of the op runs and no argument changes."""
+    declared = _find(op)
+    requested = kwargs.pop("backend", None)
+    arguments = declared.bind(*args, **kwargs)
+    answers = registry.consult(declared.name, dict(zip(declared.names, arguments, strict=True)), requested)
+    backend = next((name for name, answer in answers.items() if answer.success), None)
+    declined = {
+        name: str(answer.failure_reason if str(answer.failed_param).startswith("__") else answer)
+        for name, answer in answers.items()
+        if not answer.success
+    }
+    if backend is None or backend != selection.backend or declared.native is None:
+        return Explanation(declared.name, backend, declined=declined)
+
+    planner = Planner(selection.module)
+    with torch.no_grad():
+        declared.native(planner, *arguments)
+    declined |= {f"{backend}/{faster}": str(reason) for _, _, faster, reason in planner.plans if faster}
+    tier, kernel = planner.plans[-1][:2] if planner.plans else (None, None)
+    return Explanation(declared.name, backend, tier, kernel, declined)

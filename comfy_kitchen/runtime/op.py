@@ -1,0 +1,204 @@
+"""The declaration of an op, and the dispatch of its calls."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, wraps
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+
+from comfy_kitchen.constraints import CallRule, FunctionConstraints, ParamConstraint, validate_function_call
+from comfy_kitchen.exceptions import BackendNotFoundError, NoCapableBackendError
+from comfy_kitchen.runtime import rules
+from comfy_kitchen.runtime.custom_op import CustomOp
+from comfy_kitchen.runtime.notice import warn
+from comfy_kitchen.runtime.overlap import require_separate_targets
+from comfy_kitchen.runtime.registry import logger, registry
+from comfy_kitchen.runtime.selector import selection
+
+Result = TypeVar("Result")
+
+OPS: dict[str, Op[Any]] = {}
+
+# Choices depend on shapes, so a process that sees ever new ones has to forget.
+MAX_CHOICES = 4096
+
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_transforms = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+
+@dataclass(frozen=True, eq=False)
+class Implementation:
+    backend: str
+    run: Callable[..., Any]  # takes the arguments by position and checks nothing
+    constraints: FunctionConstraints | None = None
+
+
+class Op(Generic[Result]):
+    """One op: its schema, fake, gradient and backends. The public function forwards to it.
+
+    All callables take the public function's arguments by position, without `backend`.
+
+    function: the public function, which gives the name, the parameter names and their defaults.
+    schema: for `torch.ops.comfy_kitchen`. An op that works in place marks its targets there, and returns them.
+    params, check: what every backend demands. `check` raises `rules.Refusal`, and sees only dtypes, devices, shapes
+        and plain values, because its verdict is cached by those.
+    eager: the PyTorch version.
+    native: takes the extension module first, allocates the results and calls a binding.
+    native_rules: what the kernels demand besides, under the same condition as `check`.
+    fake: allocates the results.
+    formula: the op as differentiable PyTorch. Without one, results carry no gradient.
+    any_device: parameters that the implementations move to the first tensor's device themselves.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Result],
+        *,
+        schema: str,
+        params: Mapping[str, ParamConstraint],
+        eager: Callable[..., Any],
+        fake: Callable[..., Any],
+        check: Callable[..., None] | None = None,
+        native: Callable[..., Any] | None = None,
+        native_rules: Sequence[CallRule] = (),
+        formula: Callable[..., Any] | None = None,
+        any_device: Sequence[str] = (),
+    ) -> None:
+        self.name = function.__name__
+        self.function = function
+        self.native = native
+        whole = inspect.signature(function)
+        self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name != "backend"])
+        self.names = tuple(self.signature.parameters)
+        self._custom = CustomOp(schema)
+        self._written = self._custom.written
+
+        defaults = {p.name: p.default for p in self.signature.parameters.values() if p.default is not p.empty}
+        shared = (
+            rules.type_rule(dict(zip(self.names, self._custom.types, strict=True))),
+            rules.one_device_rule(any_device),
+            *([rules.rule_from_check(check, defaults, self.names)] if check else []),
+        )
+        anywhere = FunctionConstraints(dict(params), frozenset({"*"}), call_rules=shared)
+        self.implementations = {"eager": Implementation("eager", eager, anywhere)}
+        if native and selection.backend:
+            on_gpu = rules.native_constraints(anywhere, any_device, native_rules)
+            run = partial(native, selection.module)
+            self.implementations[selection.backend] = Implementation(selection.backend, run, on_gpu)
+
+        try:
+            self._custom.register(self._run_below_torch, fake, formula)
+        except Exception as error:  # one op that this torch refuses must not take down the import
+            warn(f"{self.name} could not be registered with torch, so it has no gradient and cannot be traced: {error}")
+        OPS[self.name] = self
+
+    def __call__(self, backend: str | Implementation | None, *arguments: Any) -> Result:
+        """An eager call on plain tensors skips the custom-op boundary, which costs more than many kernels."""
+        if torch.compiler.is_compiling() or _dispatch_modes() or _function_transforms() or _jit_tracing():
+            return self._run_through_torch(backend, arguments)
+        for value in arguments:
+            kind = type(value)
+            if kind is _Tensor or kind is _Parameter:
+                if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
+                    return self._run_through_torch(backend, arguments)
+            elif isinstance(value, _Tensor):
+                return self._run_through_torch(backend, arguments)
+        return self._run(backend, arguments)
+
+    def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return tuple(bound.arguments.values())
+
+    def backend_function(self, backend: str) -> Callable[..., Result]:
+        """The op on one of our backends, whatever the registry prefers or has disabled."""
+        implementation = self.implementations.get(backend)
+
+        @wraps(self.function)
+        def call(*args: Any, **kwargs: Any) -> Result:
+            if implementation is None:
+                raise BackendNotFoundError(backend, registry.list_backends()[backend]["unavailable_reason"])
+            complete = len(args) == len(self.names) and not kwargs
+            return self(implementation, *(args if complete else self.bind(*args, **kwargs)))
+
+        call.__signature__ = self.signature  # type: ignore[attr-defined]
+        call.implementation = implementation  # type: ignore[attr-defined]
+        return call
+
+    def _run_through_torch(self, backend: str | Implementation | None, arguments: tuple[Any, ...]) -> Result:
+        if self._written:
+            self._refuse_gradients(arguments)
+        if self._custom.overload is None:
+            with torch.no_grad():
+                return self._run(backend, arguments)
+        result = self._custom(backend.backend if isinstance(backend, Implementation) else backend, arguments)
+        return cast(Result, self._targets(arguments) if self._written else result)
+
+    def _run_below_torch(self, backend: str | None, *arguments: Any) -> Result:
+        if self._written:
+            self._refuse_gradients(arguments)
+        return self._run(backend, arguments)
+
+    def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...]) -> Result:
+        parts: list[object] = [self, backend, registry.thread.override]
+        for value in arguments:
+            parts += (value.dtype, value.device, value.shape) if isinstance(value, _Tensor) else (type(value), value)
+        key, choices = tuple(parts), registry.choices
+        try:
+            chosen = choices.get(key)
+        except TypeError:  # an unhashable argument
+            chosen, choices, key = None, {}, ()
+        if chosen is None:
+            chosen, lasting = self._choose(backend, dict(zip(self.names, arguments, strict=True)))
+            if lasting:
+                if len(choices) >= MAX_CHOICES:
+                    choices.clear()
+                choices[key] = chosen
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug("Backend %s serves %s", chosen.backend, self.name)
+        result: Result
+        if self._written:
+            require_separate_targets(self.names, arguments, self._written)
+            chosen.run(*arguments)
+            result = self._targets(arguments)
+            # Autograd must notice if a tensor that it saved was overwritten.
+            torch.autograd.graph.increment_version([arguments[i] for i in self._written])
+        else:
+            result = chosen.run(*arguments)
+        return result
+
+    def _choose(self, backend: str | Implementation | None, kwargs: dict[str, Any]) -> tuple[Implementation, bool]:
+        """Also says whether the choice may be cached: another party's rules may look at anything."""
+        if isinstance(backend, Implementation):
+            assert backend.constraints is not None
+            answer = validate_function_call(backend.constraints, kwargs)
+            if not answer.success:
+                raise NoCapableBackendError(self.name, {backend.backend: str(answer)})
+            return backend, True
+        name = registry.get_capable_backend(self.name, kwargs, backend)
+        function = registry.function_of(name, self.name)
+        chosen = self.implementations.get(name)
+        if not chosen or getattr(function, "implementation", None) is not chosen:
+            chosen = Implementation(name, lambda *arguments: function(**dict(zip(self.names, arguments, strict=True))))
+        assert chosen is not None
+        return chosen, registry.offered_only_by(self.name, [item.constraints for item in self.implementations.values()])
+
+    def _targets(self, arguments: tuple[Any, ...]) -> Any:
+        targets = tuple(arguments[i] for i in self._written)
+        return targets if len(targets) > 1 else targets[0]
+
+    def _refuse_gradients(self, arguments: tuple[Any, ...]) -> None:
+        if torch.is_grad_enabled():
+            for name, value in zip(self.names, arguments):  # noqa: B905 (torch 2.5 cannot trace `strict`)
+                if isinstance(value, _Tensor) and value.requires_grad:
+                    raise RuntimeError(
+                        f"{name}: requires grad, but {self.name} works in place and has no gradient. "
+                        "Use the out-of-place form, or torch.no_grad()."
+                    )

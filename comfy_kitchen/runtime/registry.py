@@ -1,0 +1,175 @@
+"""Which backends exist, and which of them serves a call."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from comfy_kitchen.constraints import FunctionConstraints, ValidationResult, validate_function_call
+from comfy_kitchen.exceptions import BackendNotFoundError, BackendNotImplementedError, NoCapableBackendError
+
+logger = logging.getLogger("comfy_kitchen.dispatch")
+
+DEFAULT_PRIORITY = ("ascend", "cuda", "tilelang", "triton", "eager")
+Kwargs = Mapping[str, Any]
+
+
+class _ThreadState(threading.local):
+    override: str | None = None
+
+
+def _compute_capability(kwargs: Kwargs) -> tuple[int, int] | None:
+    """That of the call's own GPU, which need not be the current one."""
+    if not torch.cuda.is_available():
+        return None
+    devices = (value.device for value in kwargs.values() if isinstance(value, torch.Tensor) and value.is_cuda)
+    return torch.cuda.get_device_capability(next(devices, None))
+
+
+class BackendRegistry:
+    def __init__(self) -> None:
+        self._modules: dict[str, object] = {}
+        self._capabilities: dict[str, dict[str, FunctionConstraints]] = {}
+        self._unavailable: dict[str, str] = {}
+        self._disabled: set[str] = set()
+        self._aliases: dict[str, str] = {}
+        self._priority = list(DEFAULT_PRIORITY)
+        self.thread = _ThreadState()
+        # Ops remember their choices here. Each change swaps in a new dict, so that a choice which another thread is
+        # still making lands in the old one.
+        self.choices: dict[Hashable, Any] = {}
+
+    def register(self, name: str, module: object, capabilities: Mapping[str, FunctionConstraints]) -> None:
+        """Add or replace a backend, whose functions are attributes of `module`. The priority stays as it is."""
+        self._modules[name] = module
+        self._capabilities[name] = dict(capabilities)
+        self._unavailable.pop(name, None)
+        self.choices = {}
+
+    def mark_unavailable(self, name: str, reason: str) -> None:
+        self._unavailable[name] = reason
+
+    def add_alias(self, alias: str, name: str) -> None:
+        """Let `alias` reach the backend `name` wherever a backend is asked for. Disabling the alias leaves it on."""
+        self._aliases[alias] = name
+        self.choices = {}
+
+    def disable(self, backend_name: str) -> None:
+        self._disabled.add(backend_name)
+        self.choices = {}
+
+    def enable(self, backend_name: str) -> None:
+        self._disabled.discard(backend_name)
+        self.choices = {}
+
+    def set_priority(self, priority_list: Iterable[str]) -> None:
+        names = [priority_list] if isinstance(priority_list, str) else list(priority_list)
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"priority: must be a list of backend names, not {names!r}")
+        self._priority = names
+        self.choices = {}
+
+    def is_available(self, backend_name: str) -> bool:
+        return backend_name in self._modules and backend_name not in self._disabled
+
+    def list_backends(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                "available": name in self._modules,
+                "disabled": name in self._disabled,
+                "unavailable_reason": self._unavailable.get(name),
+                "capabilities": sorted(self._capabilities.get(name, ())),
+            }
+            for name in (*self._priority, *self._modules, *self._unavailable)
+        }
+
+    def selection_state(self) -> tuple[tuple[str, ...], frozenset[str], frozenset[str], str | None]:
+        return tuple(self._priority), frozenset(self._modules), frozenset(self._disabled), self.thread.override
+
+    @contextmanager
+    def use_backend(self, backend_name: str) -> Iterator[None]:
+        """Prefer a backend in this thread. Calls that it cannot serve go on down the priority list."""
+        name = self._require(backend_name)
+        previous, self.thread.override = self.thread.override, name
+        try:
+            yield
+        finally:
+            self.thread.override = previous
+
+    def get_constraints(self, backend_name: str, func_name: str) -> FunctionConstraints | None:
+        return self._capabilities.get(self._resolve(backend_name), {}).get(func_name)
+
+    def validate_backend_for_call(self, backend_name: str, func_name: str, kwargs: Kwargs | None) -> ValidationResult:
+        name = self._resolve(backend_name)
+        if not self.is_available(name):
+            return ValidationResult.fail("__backend__", self._why_unavailable(name))
+        constraints = self.get_constraints(name, func_name)
+        if constraints is None:
+            return ValidationResult.fail("__function__", f"'{func_name}' is not implemented")
+        if not kwargs:
+            return ValidationResult.ok()
+        capability = _compute_capability(kwargs) if constraints.min_compute_capability else None
+        return validate_function_call(constraints, kwargs, capability)
+
+    def consult(self, func_name: str, kwargs: Kwargs | None, backend: str | None = None) -> dict[str, ValidationResult]:
+        """The answer of each backend in the order of preference, up to the first that accepts."""
+        override = [self.thread.override] if self.thread.override else []
+        answers = {}
+        for name in map(self._resolve, [*override, *self._priority] if backend is None else [backend]):
+            answers[name] = self.validate_backend_for_call(name, func_name, kwargs)
+            if answers[name].success:
+                break
+        return answers
+
+    def get_capable_backend(self, func_name: str, kwargs: Kwargs | None = None, backend: str | None = None) -> str:
+        """The backend that serves the call. With `backend`, there is no fallback."""
+        if backend is not None and self.get_constraints(self._require(backend), func_name) is None:
+            raise BackendNotImplementedError(backend, func_name)
+        failures = {}
+        for name, answer in self.consult(func_name, kwargs, backend).items():
+            if answer.success:
+                return name
+            if name == self.thread.override or answer.failed_param not in ("__backend__", "__function__"):
+                failures[name] = str(answer)
+        raise NoCapableBackendError(func_name, failures)
+
+    def get_implementation(
+        self, func_name: str, backend: str | None = None, kwargs: Kwargs | None = None
+    ) -> Callable[..., Any]:
+        name = self.get_capable_backend(func_name, kwargs, backend)
+        logger.debug("Backend %s serves %s", name, func_name)
+        return self.function_of(name, func_name)
+
+    def offered_only_by(self, func_name: str, known: Iterable[FunctionConstraints | None]) -> bool:
+        """Whether every backend that has the function uses one of these very constraints."""
+        identities = {id(constraints) for constraints in known}
+        offers = [offer[func_name] for offer in list(self._capabilities.values()) if func_name in offer]
+        return all(id(constraints) in identities for constraints in offers)
+
+    def function_of(self, backend_name: str, func_name: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(self._modules[backend_name], func_name)
+        return function
+
+    def _resolve(self, name: str) -> str:
+        return name if name in self._modules else self._aliases.get(name, name)
+
+    def _require(self, backend_name: str) -> str:
+        if not isinstance(backend_name, str):
+            raise TypeError(f"backend: must be a backend's name, not {backend_name!r}")
+        name = self._resolve(backend_name)
+        if not self.is_available(name):
+            raise BackendNotFoundError(backend_name, self._why_unavailable(name))
+        return name
+
+    def _why_unavailable(self, name: str) -> str:
+        if name in self._modules:
+            return "disabled"
+        return self._unavailable.get(name, f"no such backend; registered are {', '.join(self._modules) or 'none'}")
+
+
+registry = BackendRegistry()

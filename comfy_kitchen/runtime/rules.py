@@ -1,0 +1,129 @@
+"""Argument rules: those that an op's `check` is written with, and those that every op gets."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from comfy_kitchen.constraints import CallRule, FunctionConstraints, ParamConstraint, ShapeRule, ValidationResult
+from comfy_kitchen.runtime.devices import native_obstacle
+from comfy_kitchen.runtime.dtypes import FLOATS
+
+MAX_NATIVE_RANK = 8
+MAX_NATIVE_EXTENT = 2**31 - 1
+
+_SCHEMA_TYPES: dict[str, tuple[type, str]] = {
+    "Tensor": (torch.Tensor, "a tensor"),
+    "float": (numbers.Real, "a number"),
+    "int": (numbers.Integral, "an int"),
+    "bool": (bool, "a bool"),
+    "str": (str, "a str"),
+    "dtype": (torch.dtype, "a torch.dtype"),
+}
+
+
+class Refusal(Exception):
+    """Raised by a `check`. It reaches the caller as a NoCapableBackendError, unless another backend accepts."""
+
+    def __init__(self, param: str, reason: str) -> None:
+        super().__init__(param, reason)
+
+
+def floats(*shape_rules: ShapeRule) -> ParamConstraint:
+    return ParamConstraint(FLOATS, shape_rules=shape_rules)
+
+
+def require_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
+    """Extra leading axes of extent 1 are let through."""
+    padded = (1,) * (len(shape) - len(target)) + tuple(target)
+    if any(extent not in (1, wanted) for extent, wanted in zip(reversed(shape), reversed(padded), strict=False)):
+        raise Refusal(name, f"shape {tuple(shape)} does not broadcast to {tuple(target)}")
+
+
+def require_shape(name: str, tensor: torch.Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is not None and tensor.shape != tuple(shape):
+        raise Refusal(name, f"shape must be {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def require_epsilon(name: str, value: float) -> None:
+    if not 0 <= value <= torch.finfo(torch.float32).max:
+        raise Refusal(name, f"must be finite and not negative, not {value}")
+
+
+def rule_from_check(check: Callable[..., None], defaults: Mapping[str, Any], names: Sequence[str]) -> CallRule:
+    def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+        given = {**defaults, **kwargs}
+        # Clients may ask the registry about some of the arguments only.
+        if all(name in given for name in names):
+            try:
+                check(*(given[name] for name in names))
+            except Refusal as refusal:
+                return ValidationResult.fail(*refusal.args)
+        return ValidationResult.ok()
+
+    return rule
+
+
+def type_rule(schema_types: Mapping[str, str]) -> CallRule:
+    """An eager call skips torch's parser, so the types of the schema are enforced here."""
+
+    def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+        for name, schema_type in schema_types.items():
+            if name not in kwargs or (kwargs[name] is None and schema_type.startswith("Optional[")):
+                continue
+            value = kwargs[name]
+            kind, noun = _SCHEMA_TYPES.get(schema_type.removeprefix("Optional[").removesuffix("]"), (object, ""))
+            if not isinstance(value, kind):
+                return ValidationResult.fail(name, f"must be {noun}, not {type(value).__name__}")
+        return ValidationResult.ok()
+
+    return rule
+
+
+def _tensors(kwargs: Mapping[str, Any]) -> list[tuple[str, torch.Tensor]]:
+    return [(name, value) for name, value in kwargs.items() if isinstance(value, torch.Tensor)]
+
+
+def one_device_rule(exempt: Sequence[str]) -> CallRule:
+    def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+        tensors = [(name, tensor) for name, tensor in _tensors(kwargs) if name not in exempt]
+        for name, tensor in tensors[1:]:
+            first_name, first = tensors[0]
+            # As in torch, a single number may stay on the CPU.
+            if tensor.device != first.device and not (tensor.is_cpu and tensor.ndim == 0):
+                reason = f"device must be that of {first_name}, {first.device}, not {tensor.device}"
+                return ValidationResult.fail(name, reason)
+        return ValidationResult.ok()
+
+    return rule
+
+
+def _native_limits_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+    tensors = _tensors(kwargs)
+    for name, tensor in tensors:
+        if tensor.ndim > MAX_NATIVE_RANK:
+            return ValidationResult.fail(name, f"has more than {MAX_NATIVE_RANK} axes")
+    if tensors and tensors[0][1].is_cuda and (obstacle := native_obstacle(tensors[0][1].get_device())):
+        return ValidationResult.fail("__hardware__", obstacle)
+    return ValidationResult.ok()
+
+
+def native_constraints(
+    base: FunctionConstraints, any_device: Sequence[str], extra_rules: Sequence[CallRule]
+) -> FunctionConstraints:
+    """`base`, on a GPU that the variant can run on and within the limits that all kernels share."""
+    anywhere = {name: replace(base.params[name], devices=frozenset({"*"})) for name in any_device}
+    call_rules = (*base.call_rules, *extra_rules, _native_limits_rule)
+    return FunctionConstraints({**base.params, **anywhere}, frozenset({"cuda"}), call_rules=call_rules)
+
+
+def row_limits_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+    """Row-wise kernels count rows and columns in 32 bits, and only their product in 64."""
+    for name, tensor in _tensors(kwargs):
+        if tensor.ndim and max(tensor.shape[-1], tensor.shape[:-1].numel()) > MAX_NATIVE_EXTENT:
+            return ValidationResult.fail(name, "has 2^31 or more rows or columns")
+    return ValidationResult.ok()

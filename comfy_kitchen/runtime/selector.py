@@ -1,0 +1,100 @@
+"""Loads at most one variant, the one that matches torch, and keeps a reason for each that it rejects."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from dataclasses import dataclass, field
+from types import ModuleType
+
+from comfy_kitchen._version import __version__
+from comfy_kitchen.runtime.notice import warn
+from comfy_kitchen.runtime.variants import MANIFEST, Installed, TorchBuild, find_installed, remedy
+
+OVERRIDE = "COMFY_KITCHEN_VARIANT"
+
+
+@dataclass
+class Selection:
+    torch_build: TorchBuild
+    installed: list[Installed]
+    requested: str | None = None
+    chosen: Installed | None = None
+    module: ModuleType | None = None
+    rejections: dict[str, str] = field(default_factory=dict)  # by package
+    problems: list[str] = field(default_factory=list)  # what the user is warned of
+
+    @property
+    def backend(self) -> str | None:
+        return MANIFEST[self.chosen.variant]["backend"] if self.chosen and self.chosen.variant else None
+
+    def why_not_loaded(self) -> str:
+        if self.requested == "none":
+            return f"{OVERRIDE} is none."
+        if self.rejections:
+            return " ".join(f"{package} is not used: {reason}." for package, reason in self.rejections.items())
+        return "No native variant is installed."
+
+
+def _objection(candidate: Installed, selection: Selection) -> str | None:
+    if selection.chosen:
+        return f"{selection.chosen.package} was chosen"
+    if candidate.damage and selection.requested != "none":
+        return candidate.damage
+    if selection.requested and candidate.variant != selection.requested:
+        return f"{OVERRIDE} is {selection.requested}"
+    if not selection.requested and (mismatch := candidate.mismatch(selection.torch_build)):
+        return mismatch
+    if candidate.version != __version__:
+        return f"it has version {candidate.version}, and comfy_kitchen has {__version__}"
+    return None
+
+
+def _try_to_load(candidate: Installed, selection: Selection) -> str | None:
+    try:
+        selection.module = importlib.import_module(f"{candidate.package}._C")
+    except Exception as error:
+        return f"it failed to load ({error})"
+    selection.chosen = candidate
+    if mismatch := candidate.mismatch(selection.torch_build):
+        selection.problems.append(f"{OVERRIDE} forces {candidate.package}, but {mismatch}. Unset it if calls fail.")
+    return None
+
+
+def select(build: TorchBuild, installed: list[Installed], override: str = "") -> Selection:
+    selection = Selection(build, installed)
+    # cmd.exe keeps the quotes and trailing spaces of a `set`.
+    requested = override.strip(" \t\r\n\"'").lower()
+    if requested in (*MANIFEST, "none"):
+        selection.requested = requested
+    elif requested not in ("", "auto"):
+        selection.problems.append(f"{OVERRIDE}={override!r} is ignored: use {', '.join(MANIFEST)} or none.")
+
+    for candidate in installed:
+        if reason := _objection(candidate, selection) or _try_to_load(candidate, selection):
+            selection.rejections[candidate.package] = reason
+
+    # Nothing is lost with a torch that has no GPU support, or when the user asked for none.
+    kernels_expected = selection.requested != "none" if selection.requested else bool(installed and build.platform)
+    if kernels_expected and not selection.chosen:
+        missing = selection.requested and all(candidate.variant != selection.requested for candidate in installed)
+        cause = f"{OVERRIDE} is {requested}, which is not installed." if missing else selection.why_not_loaded()
+        cure = "Unset it, or install that variant." if missing else remedy(build)
+        selection.problems.append(f"Every op runs as plain PyTorch. {cause} {cure}")
+    return selection
+
+
+def _select_for_this_process() -> Selection:
+    build = TorchBuild.current()
+    try:
+        result = select(build, find_installed(), os.environ.get(OVERRIDE, ""))
+    except Exception as error:  # such as a broken import hook; the PyTorch versions still work
+        result = Selection(
+            build, [], problems=[f"Every op runs as plain PyTorch. Looking for variants failed: {error!r}"]
+        )
+    if result.problems:
+        warn(" ".join(result.problems))
+    return result
+
+
+selection = _select_for_this_process()
