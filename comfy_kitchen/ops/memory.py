@@ -1,0 +1,3 @@
+"""Moving bytes."""
+
+__all__: list[str] = []

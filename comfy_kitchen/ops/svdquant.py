@@ -1,0 +1,3 @@
+"""SVDQuant W4A4."""
+
+__all__: list[str] = []

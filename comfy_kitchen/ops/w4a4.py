@@ -1,0 +1,3 @@
+"""ConvRot W4A4."""
+
+__all__: list[str] = []
