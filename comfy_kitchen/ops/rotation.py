@@ -1,0 +1,34 @@
+"""The ConvRot rotation: the regular Hadamard matrix on runs of 4^n columns. It is symmetric and its own inverse."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def require_rotation_group(name: str, group_size: int, columns: int) -> None:
+    if group_size < 4 or group_size != 4 ** ((int(group_size).bit_length() - 1) // 2):
+        raise ValueError(f"{name}: must be a power of 4 (4, 16, 64, 256, ...), not {group_size}")
+    if columns % group_size:
+        raise ValueError(f"{name}: must divide the {columns} columns, which {group_size} does not")
+
+
+def rotate(x: Tensor, group_size: int) -> Tensor:
+    """Float32, with the bits of csrc/core/rotation.cuh. A matrix product would depend on autocast and TF32."""
+    # Scaled first, a partial sum overflows only if a result does.
+    runs = x.float().reshape(-1, group_size) * group_size**-0.5
+    size = 1
+    while size < group_size:
+        # Mixes the lowest base-4 digit of the column and makes it the highest, so the last stage restores the order.
+        a, b, c, d = runs.unflatten(1, (group_size // 4, 4)).unbind(2)
+        first_sum, first_gap, second_sum, second_gap = a + b, a - b, c + d, c - d
+        quarters = first_sum + second_gap, first_sum - second_gap, second_sum + first_gap, second_sum - first_gap
+        runs = torch.cat(quarters, 1)
+        size *= 4
+    return runs.view(x.shape)
+
+
+def hadamard(size: int, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:
+    """The matrix by which `rotate` multiplies."""
+    require_rotation_group("size", size, size)
+    return rotate(torch.eye(size, device=device, dtype=torch.float32), size).to(dtype)
