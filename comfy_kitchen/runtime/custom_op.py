@@ -13,8 +13,9 @@ import torch
 from comfy_kitchen.runtime.dtypes import CODE_TO_DTYPE, DTYPE_TO_CODE
 
 NAMESPACE = "comfy_kitchen"
-# A parameter of this name carries a dtype of the public function.
+# A parameter of this name carries a dtype of the public function. Where that may be None, None means bfloat16.
 DTYPE_CODE = "output_dtype_code"
+_CODES = {**DTYPE_TO_CODE, None: DTYPE_TO_CODE[torch.bfloat16]}
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
@@ -40,7 +41,7 @@ class CustomOp:
 
     def __call__(self, backend: str | None, arguments: Sequence[Any]) -> Any:
         assert self.overload is not None
-        coded = [DTYPE_TO_CODE.get(value, -1) if i in self._coded else value for i, value in enumerate(arguments)]
+        coded = [_CODES.get(value, -1) if i in self._coded else value for i, value in enumerate(arguments)]
         return self.overload(*coded, backend)
 
     def register(self, run: Callable[..., Any], fake: Callable[..., Any], formula: Callable[..., Any] | None) -> None:

@@ -55,6 +55,7 @@ class Op(Generic[Result]):
     fake: allocates the results.
     formula: the op as differentiable PyTorch. Without one, results carry no gradient.
     any_device: parameters that the implementations move to the first tensor's device themselves.
+    may_overlap: the op is right even if its target shares memory with another argument.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Op(Generic[Result]):
         native_rules: Sequence[CallRule] = (),
         formula: Callable[..., Any] | None = None,
         any_device: Sequence[str] = (),
+        may_overlap: bool = False,
     ) -> None:
         self.name = function.__name__
         self.function = function
@@ -79,10 +81,13 @@ class Op(Generic[Result]):
         self.names = tuple(self.signature.parameters)
         self._custom = CustomOp(schema)
         self._written = self._custom.written
+        self._separate = () if may_overlap else self._written
 
         defaults = {p.name: p.default for p in self.signature.parameters.values() if p.default is not p.empty}
+        types = dict(zip(self.names, self._custom.types, strict=True))
+        types |= {name: "Optional[dtype]" for name in defaults if types[name] == "dtype" and defaults[name] is None}
         shared = (
-            rules.type_rule(dict(zip(self.names, self._custom.types, strict=True))),
+            rules.type_rule(types),
             rules.one_device_rule(any_device),
             *([rules.rule_from_check(check, defaults, self.names)] if check else []),
         )
@@ -165,7 +170,7 @@ class Op(Generic[Result]):
             logger.debug("Backend %s serves %s", chosen.backend, self.name)
         result: Result
         if self._written:
-            require_separate_targets(self.names, arguments, self._written)
+            require_separate_targets(self.names, arguments, self._separate)
             chosen.run(*arguments)
             result = self._targets(arguments)
             # Autograd must notice if a tensor that it saved was overwritten.
