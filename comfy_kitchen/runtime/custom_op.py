@@ -13,7 +13,7 @@ import torch
 from comfy_kitchen.runtime.dtypes import CODE_TO_DTYPE, DTYPE_TO_CODE
 
 NAMESPACE = "comfy_kitchen"
-# A parameter of this name carries a dtype of the public function. Where that may be None, None means bfloat16.
+# A parameter of this name carries a dtype of the public function, unless that takes the code itself. Where that may be None, None means bfloat16.
 DTYPE_CODE = "output_dtype_code"
 _CODES = {**DTYPE_TO_CODE, None: DTYPE_TO_CODE[torch.bfloat16]}
 
@@ -27,15 +27,15 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 class CustomOp:
     """`schema` lists the public function's parameters in order; `str? backend=None` is appended here."""
 
-    def __init__(self, schema: str) -> None:
+    def __init__(self, schema: str, names: Sequence[str] = ()) -> None:
         head, _, returns = schema.rpartition(") -> ")
         self._schema = f"{head}, str? backend=None) -> {returns}"
         parsed = torch._C.parse_schema(self._schema)
         arguments = parsed.arguments[:-1]
         self.name = parsed.name
-        self.types = ["dtype" if item.name == DTYPE_CODE else str(item.type) for item in arguments]
+        self._coded = tuple(i for i, item in enumerate(arguments) if item.name == DTYPE_CODE and item.name not in names)
+        self.types = ["dtype" if i in self._coded else str(item.type) for i, item in enumerate(arguments)]
         self.written = tuple(i for i, item in enumerate(arguments) if item.alias_info and item.alias_info.is_write)
-        self._coded = tuple(i for i, item in enumerate(arguments) if item.name == DTYPE_CODE)
         self._defaults = tuple(item.default_value for item in parsed.arguments)
         self.overload: Callable[..., Any] | None = None
 

@@ -55,6 +55,7 @@ class Op(Generic[Result]):
     fake: allocates the results.
     formula: the op as differentiable PyTorch. Without one, results carry no gradient.
     any_device: parameters that the implementations move to the first tensor's device themselves.
+    prepare: maps the arguments to the forms that the schema has, where the public function takes more and does so too.
     may_overlap: the op is right even if its target shares memory with another argument.
     """
 
@@ -71,6 +72,7 @@ class Op(Generic[Result]):
         native_rules: Sequence[CallRule] = (),
         formula: Callable[..., Any] | None = None,
         any_device: Sequence[str] = (),
+        prepare: Callable[..., tuple[Any, ...]] | None = None,
         may_overlap: bool = False,
     ) -> None:
         self.name = function.__name__
@@ -79,7 +81,8 @@ class Op(Generic[Result]):
         whole = inspect.signature(function)
         self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name != "backend"])
         self.names = tuple(self.signature.parameters)
-        self._custom = CustomOp(schema)
+        self._prepare = prepare
+        self._custom = CustomOp(schema, self.names)
         self._written = self._custom.written
         self._separate = () if may_overlap else self._written
 
@@ -120,7 +123,8 @@ class Op(Generic[Result]):
     def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         bound = self.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return tuple(bound.arguments.values())
+        arguments = tuple(bound.arguments.values())
+        return self._prepare(*arguments) if self._prepare else arguments
 
     def backend_function(self, backend: str) -> Callable[..., Result]:
         """The op on one of our backends, whatever the registry prefers or has disabled."""
@@ -130,7 +134,7 @@ class Op(Generic[Result]):
         def call(*args: Any, **kwargs: Any) -> Result:
             if implementation is None:
                 raise BackendNotFoundError(backend, registry.list_backends()[backend]["unavailable_reason"])
-            complete = len(args) == len(self.names) and not kwargs
+            complete = len(args) == len(self.names) and not kwargs and not self._prepare
             return self(implementation, *(args if complete else self.bind(*args, **kwargs)))
 
         call.__signature__ = self.signature  # type: ignore[attr-defined]
