@@ -5,6 +5,7 @@ from comfy_kitchen.ops.convrot import *  # noqa: F403
 from comfy_kitchen.ops.fp8 import *  # noqa: F403
 from comfy_kitchen.ops.int8 import *  # noqa: F403
 from comfy_kitchen.ops.linear import *  # noqa: F403
+from comfy_kitchen.ops.matmul import *  # noqa: F403
 from comfy_kitchen.ops.memory import *  # noqa: F403
 from comfy_kitchen.ops.mxfp8 import *  # noqa: F403
 from comfy_kitchen.ops.norm import *  # noqa: F403

@@ -1,3 +1,292 @@
-"""INT8 and 16-bit linear layers."""
+"""INT8 and 16-bit linear layers.
 
-__all__: list[str] = []
+Rounding has no useful derivative, so a quantized layer has the gradients of the float layer on its decoded weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.constraints import ExactDims, MinDims
+from comfy_kitchen.ops.convrot import INT8_MATRIX, dequantize_int8_convrot_weight_dtype, require_whole_tiles, untile
+from comfy_kitchen.ops.int8 import dequantize_int8_simple_dtype
+from comfy_kitchen.ops.integer_rows import quantize_rows
+from comfy_kitchen.ops.layer import (
+    activate,
+    add_residual,
+    as_row,
+    check_layer,
+    float_linear,
+    layer_result,
+    require_count,
+    rms_norm,
+    with_headroom,
+)
+from comfy_kitchen.ops.matmul import integer_linear
+from comfy_kitchen.ops.rotation import require_rotation_group
+from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE
+from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.rules import Refusal, floats, require_epsilon, row_limits_rule
+
+__all__ = ["fp16_linear", "int8_linear", "int8_linear_modulated", "int8_linear_rms_modulated"]
+
+DEFAULT_DTYPE = torch.bfloat16
+_INT8_PARAMS = {
+    "x": floats(MinDims(1)),
+    "weight": INT8_MATRIX,
+    "weight_scale": floats(),
+    "bias": floats(),
+    "out_dtype": floats(),
+}
+_INT8_SCHEMA = (
+    "Tensor weight, Tensor weight_scale, Tensor? bias, SymInt output_dtype_code, bool convrot=False,"
+    " SymInt convrot_groupsize=256"
+)
+_RESIDUAL_PARAMS = {"residual": floats(), "residual_scale": floats()}
+
+
+def int8_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    convrot: bool = False,
+    convrot_groupsize: int = 256,
+    input_act: str | None = None,
+    input_act_weight: Tensor | None = None,
+    input_act_eps: float = 0.0,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | None = None,
+    weight_tiled: bool = False,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`residual + residual_scale * (input_act(x) @ (weight * weight_scale).T + bias)`, with each row in INT8.
+
+    `weight` is int8 (N, K), rotated already if `convrot`, and `weight_scale` has 1 or N elements. `out_dtype` defaults
+    to bfloat16. `input_act` is "gelu_tanh", "rms_norm" (with its weight and eps), or "swiglu" or "situ" on an x of 2K
+    columns. With `weight_tiled`, the weight's bytes are in the order [N/256][K/64][256][64].
+    """
+    layer = weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
+    return _LINEAR(
+        backend, x, *layer, input_act, input_act_weight, input_act_eps, residual, residual_scale, weight_tiled
+    )
+
+
+def _check_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    convrot: bool,
+    group_size: int,
+    *options: Any,
+) -> None:
+    """`options` are int8_linear's from `input_act` on, or none."""
+    outputs, inputs = weight.shape
+    check_layer(x, outputs, inputs, bias, *options[:-1])
+    require_count("weight_scale", weight_scale, 1, outputs)
+    if convrot:
+        require_rotation_group("convrot_groupsize", group_size, inputs)
+    if options and options[-1]:
+        require_whole_tiles("weight", weight)
+
+
+def _run_layer(
+    kernels: Any,
+    x: Tensor,
+    transform: Callable[[Tensor], Tensor],
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    convrot: bool,
+    group_size: int,
+    *residual: Tensor | None,
+) -> Tensor:
+    def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+        return quantize_rows(kernels, transform(rows), group_size if convrot else 1)
+
+    return integer_linear(kernels, x, quantize, weight, weight_scale, bias, out_dtype or DEFAULT_DTYPE, *residual)
+
+
+def _float_layer(
+    x: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    convrot: bool,
+    group_size: int,
+) -> Tensor:
+    scales, code = weight_scale.reshape(-1, 1), DTYPE_TO_CODE[x.dtype]
+    if convrot:
+        weight = dequantize_int8_convrot_weight_dtype(weight, scales, group_size, code)
+    else:
+        weight = dequantize_int8_simple_dtype(weight, scales, code)
+    return float_linear(x, weight, bias).to(out_dtype or DEFAULT_DTYPE)
+
+
+def run_int8_linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    """Takes int8_linear's arguments without `weight_tiled`, and checks nothing. `kernels` is None for PyTorch."""
+    *layer, act, act_weight, act_eps, residual, residual_scale = arguments
+    transform = partial(activate, input_act=act, input_act_weight=act_weight, input_act_eps=act_eps, kernels=kernels)
+    return _run_layer(kernels, x, transform, weight, *(*layer, residual, residual_scale))
+
+
+def _linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    *options, tiled = arguments
+    return run_int8_linear(kernels, x, untile(weight) if tiled else weight, *options)
+
+
+def _linear_formula(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    *layer, act, act_weight, act_eps, residual, residual_scale, tiled = arguments
+    y = _float_layer(activate(x, act, act_weight, act_eps), untile(weight) if tiled else weight, *layer)
+    return add_residual(y, residual, residual_scale)
+
+
+def _layer_result(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, *options: Any
+) -> Tensor:
+    return layer_result(x, weight.shape[0], out_dtype or DEFAULT_DTYPE)
+
+
+_LINEAR = Op(
+    int8_linear,
+    schema=f"int8_linear(Tensor x, {_INT8_SCHEMA}, str? input_act=None, Tensor? input_act_weight=None,"
+    " float input_act_eps=0., Tensor? residual=None, Tensor? residual_scale=None, bool weight_tiled=False) -> Tensor",
+    params={**_INT8_PARAMS, "input_act_weight": floats(), **_RESIDUAL_PARAMS},
+    check=_check_linear,
+    formula=_linear_formula,
+    eager=partial(_linear, None),
+    native=_linear,
+    native_rules=[row_limits_rule],
+    fake=_layer_result,
+    any_device=["weight_scale"],
+)
+
+
+def int8_linear_modulated(
+    x: Tensor,
+    modulation_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    convrot: bool = False,
+    convrot_groupsize: int = 256,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`int8_linear` of `x * (1 + modulation_scale)`. `modulation_scale` has K elements and applies to every row."""
+    layer = weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
+    return _MODULATED(backend, x, modulation_scale, *layer)
+
+
+def int8_linear_rms_modulated(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_eps: float,
+    modulation_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    convrot: bool = False,
+    convrot_groupsize: int = 256,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`int8_linear_modulated` of `rms_norm(x, norm_weight, norm_eps)`."""
+    layer = weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
+    return _RMS_MODULATED(backend, x, norm_weight, norm_eps, modulation_scale, *layer)
+
+
+def _modulate(kernels: Any, modulation: Tensor, x: Tensor) -> Tensor:
+    return with_headroom(x) * (1 + with_headroom(as_row(modulation, x)))
+
+
+def _rms_modulate(kernels: Any, norm_weight: Tensor, eps: float, modulation: Tensor, x: Tensor) -> Tensor:
+    return _modulate(kernels, modulation, rms_norm(x, norm_weight, eps, kernels))
+
+
+def _declare_modulated(
+    function: Callable[..., Tensor], transform: Callable[..., Tensor], own_types: dict[str, str]
+) -> Op[Tensor]:
+    """`own_types` has the parameters between x and the weight, which `transform` takes between `kernels` and x."""
+    own = len(own_types)
+
+    def check(x: Tensor, *arguments: Any) -> None:
+        _check_linear(x, *arguments[own:])
+        for name, value in zip(own_types, arguments, strict=False):
+            if isinstance(value, Tensor):
+                require_count(name, value, x.shape[-1])
+            else:
+                require_epsilon(name, value)
+
+    def run(kernels: Any, x: Tensor, *arguments: Any) -> Tensor:
+        return _run_layer(kernels, x, partial(transform, kernels, *arguments[:own]), *arguments[own:])
+
+    own_schema = ", ".join(f"{kind} {name}" for name, kind in own_types.items())
+    return Op(
+        function,
+        schema=f"{function.__name__}(Tensor x, {own_schema}, {_INT8_SCHEMA}) -> Tensor",
+        params=_INT8_PARAMS | {name: floats() for name, kind in own_types.items() if kind == "Tensor"},
+        check=check,
+        formula=lambda x, *arguments: _float_layer(transform(None, *arguments[:own], x), *arguments[own:]),
+        eager=partial(run, None),
+        native=run,
+        native_rules=[row_limits_rule],
+        fake=lambda x, *arguments: _layer_result(x, *arguments[own:]),
+        any_device=["weight_scale"],
+    )
+
+
+_MODULATED = _declare_modulated(int8_linear_modulated, _modulate, {"modulation_scale": "Tensor"})
+_RMS_MODULATED = _declare_modulated(
+    int8_linear_rms_modulated,
+    _rms_modulate,
+    {"norm_weight": "Tensor", "norm_eps": "float", "modulation_scale": "Tensor"},
+)
+
+
+def fp16_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | None = None,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`residual + residual_scale * F.linear(x, weight, bias)` in the float dtype that x and the weight share."""
+    return _FP16(backend, x, weight, bias, residual, residual_scale)
+
+
+def _check_fp16(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> None:
+    if weight.dtype != x.dtype:
+        raise Refusal("weight", f"dtype must be that of x, {x.dtype}, not {weight.dtype}")
+    check_layer(x, weight.shape[0], weight.shape[1], bias, residual=residual, residual_scale=scale)
+
+
+def _fp16(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> Tensor:
+    return add_residual(float_linear(x, weight, bias), residual, scale).contiguous()
+
+
+_FP16 = Op(
+    fp16_linear,
+    schema="fp16_linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None,"
+    " Tensor? residual_scale=None) -> Tensor",
+    params={"x": floats(MinDims(1)), "weight": floats(ExactDims(2)), "bias": floats(), **_RESIDUAL_PARAMS},
+    check=_check_fp16,
+    formula=_fp16,
+    eager=_fp16,
+    fake=lambda x, weight, *_: layer_result(x, weight.shape[0], x.dtype),
+)

@@ -13,7 +13,8 @@ import torch
 from comfy_kitchen.runtime.dtypes import CODE_TO_DTYPE, DTYPE_TO_CODE
 
 NAMESPACE = "comfy_kitchen"
-# A parameter of this name carries a dtype of the public function, unless that takes the code itself. Where that may be None, None means bfloat16.
+# A parameter of this name carries a dtype of the public function, unless that takes the code itself.
+# Where that may be None, None means bfloat16.
 DTYPE_CODE = "output_dtype_code"
 _CODES = {**DTYPE_TO_CODE, None: DTYPE_TO_CODE[torch.bfloat16]}
 
