@@ -3,6 +3,7 @@
 from comfy_kitchen.ops.awq import *  # noqa: F403
 from comfy_kitchen.ops.convrot import *  # noqa: F403
 from comfy_kitchen.ops.fp8 import *  # noqa: F403
+from comfy_kitchen.ops.fp8_product import *  # noqa: F403
 from comfy_kitchen.ops.int8 import *  # noqa: F403
 from comfy_kitchen.ops.linear import *  # noqa: F403
 from comfy_kitchen.ops.matmul import *  # noqa: F403

@@ -1,0 +1,159 @@
+"""The two ways to multiply FP8, NVFP4 or MXFP8 matrices: torch's scaled product, or decoding them part by part."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.ops.block_scaled import tile_rows
+from comfy_kitchen.ops.float8 import encode_float8
+from comfy_kitchen.runtime.dtypes import FP8
+from comfy_kitchen.runtime.rules import Refusal, require_shape
+
+# Elements in each decoded part of an operand, and in each float32 part of the result.
+CPU_PART = 1 << 22
+GPU_PART = 1 << 26
+
+TORCH_SCALED_MM: Callable[..., Tensor] | None = getattr(torch.nn.functional, "scaled_mm", None)
+ScalingType: Any = getattr(torch.nn.functional, "ScalingType", None) or enum.Enum(
+    "ScalingType", {"TensorWise": 0, "BlockWise1x16": 2, "BlockWise1x32": 3}
+)
+SwizzleType: Any = getattr(torch.nn.functional, "SwizzleType", None) or enum.Enum(
+    "SwizzleType", {"NO_SWIZZLE": 0, "SWIZZLE_32_4_4": 1}
+)
+
+_MM_TAKES_OUT_DTYPE = hasattr(torch.ops.aten.mm, "dtype_out")
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for anything but a GPU of torch.cuda."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def has_block_scaled_product(device: torch.device) -> bool:
+    return capability(device) >= (10, 0) and not torch.version.hip
+
+
+def check_product(a: Tensor, b: Tensor, bias: Tensor | None) -> None:
+    if a.shape[1] != b.shape[1]:
+        raise Refusal("b", f"the width must be that of a, {a.shape[1]}, not {b.shape[1]}")
+    require_shape("bias", bias, b.shape[:1])
+
+
+def product_result(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[0]), dtype=out_dtype or torch.bfloat16)
+
+
+def bias_formula(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+    """Has the product's derivative, though not its value: codes and scales are constants."""
+    constant = torch.zeros((), dtype=torch.float32, device=a.device, requires_grad=True)
+    total = constant if bias is None else constant + bias.float()
+    return total.expand(a.shape[0], b.shape[0]).to(out_dtype or torch.bfloat16)
+
+
+def torch_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scales: tuple[Any, Any],
+    recipes: tuple[Any, Any],
+    swizzles: tuple[Any, Any],
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """`torch.nn.functional.scaled_mm` on any torch. Each pair is for a and for b, which is [K, N]."""
+    if TORCH_SCALED_MM:
+        return TORCH_SCALED_MM(a, b, scales[0], recipes[0], scales[1], recipes[1], *swizzles, bias, out_dtype)
+    (scale_a, *outer_a), (scale_b, *outer_b) = (item if isinstance(item, Sequence) else [item] for item in scales)
+    if not outer_a and not outer_b:
+        return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=out_dtype)
+    # Without the tensor scales the sums would overflow float16.
+    unscaled = torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.float32)
+    result = unscaled.mul_(functools.reduce(torch.mul, outer_a + outer_b))
+    return (result if bias is None else result.add_(bias)).to(out_dtype)
+
+
+def aligned_bytes(tensor: Tensor) -> Tensor:
+    """Contiguous and on a 16-byte boundary, as cuBLAS demands."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.view(torch.uint8).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+
+
+def hardware_product(
+    a: Tensor,
+    b: Tensor,
+    scales: tuple[Any, Any],
+    recipe: Any,
+    swizzle: Any,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor | None:
+    """`a @ b.T` by torch's scaled product, or None if that does not serve the call."""
+    if not (a.numel() and b.numel()) or a.shape[1] % 16 or b.shape[0] % 16 or out_dtype in FP8:
+        return None
+    fused = bias is None or bias.dtype == out_dtype != torch.float32
+    operands = aligned_bytes(a), aligned_bytes(b).t(), scales, (recipe, recipe), (swizzle, swizzle)
+    try:
+        if fused:
+            return torch_scaled_mm(*operands, bias if bias is None else aligned_bytes(bias.contiguous()), out_dtype)
+        return torch_scaled_mm(*operands, None, torch.float32).add_(bias).to(out_dtype)  # type: ignore[arg-type]
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError):  # what it serves varies with torch, cuBLAS and the GPU, and cannot be asked
+        return None
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`decode(rows, factor, dtype)` gives some rows, times a float32 `factor` unless that is None."""
+
+    rows: int
+    decode: Callable[[slice, Tensor | None, torch.dtype], Tensor]
+
+
+def decoded_product(
+    a: Operand, b: Operand, width: int, alpha: Tensor | None, bias: Tensor | None, out: Tensor, *, fold_alpha: bool
+) -> Tensor:
+    """`out = alpha * a @ b.T + bias`. Decoded values are exact in bfloat16, so tensor cores can take them.
+
+    With `fold_alpha`, a bfloat16 result saves a pass over memory by rounding `alpha * b` instead.
+    Only `out=` forms multiply here, since autocast leaves those alone.
+    """
+    if out.is_meta:
+        return out
+    limit = CPU_PART if out.is_cpu else GPU_PART
+    has_bfloat16 = capability(out.device) >= (8, 0)
+    direct = has_bfloat16 and out.dtype == torch.bfloat16 and (alpha is None or fold_alpha)
+    direct = direct and width > 0 and (bias is None or bias.dtype == out.dtype)
+    widens = has_bfloat16 and width > 0 and _MM_TAKES_OUT_DTYPE and not torch.version.hip
+    dtype = torch.bfloat16 if direct or widens else torch.float32
+
+    def multiply(left: Tensor, right: Tensor, part_bias: Tensor | None, target: Tensor) -> None:
+        if direct:
+            torch.mm(left, right, out=target) if part_bias is None else torch.addmm(part_bias, left, right, out=target)
+            return
+        sums = target.new_empty(target.shape, dtype=torch.float32)
+        torch.mm(left, right, torch.float32, out=sums) if widens else torch.mm(left, right, out=sums)
+        if alpha is not None:
+            sums *= alpha
+        if part_bias is not None:
+            sums += part_bias
+        if target.dtype in FP8:
+            target.view(torch.uint8).copy_(encode_float8(sums, target.dtype))
+        else:
+            target.copy_(sums)
+
+    for columns in tile_rows(b.rows if a.rows else 0, width, limit):
+        right = b.decode(columns, alpha if direct else None, dtype).t()
+        part_bias = None if bias is None else bias[columns]
+        for rows in tile_rows(a.rows, width if direct else max(width, right.shape[1]), limit):
+            multiply(a.decode(rows, None, dtype), right, part_bias, out[rows, columns])
+        del right
+    return out

@@ -1,0 +1,76 @@
+"""`torch.nn.functional.scaled_mm` under one signature, for every torch and device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.ops import scaled_product
+from comfy_kitchen.ops.fp8_product import scaled_mm_fp8
+from comfy_kitchen.ops.mxfp8 import scaled_mm_mxfp8
+from comfy_kitchen.ops.nvfp4 import scaled_mm_nvfp4
+from comfy_kitchen.ops.scaled_product import ScalingType, SwizzleType
+from comfy_kitchen.runtime.dtypes import FLOATS
+
+try:
+    from packaging.version import Version
+except ImportError:  # torch does not require that package, and carries a copy
+    from torch._vendor.packaging.version import Version  # type: ignore[assignment]
+
+__all__ = ["TORCH_2_10", "ScalingType", "SwizzleType", "get_pytorch_version_info", "has_scaled_mm_v2", "scaled_mm_v2"]
+
+TORCH_2_10 = Version("2.10.0")
+
+
+def has_scaled_mm_v2() -> bool:
+    """Whether torch has `torch.nn.functional.scaled_mm`. `scaled_mm_v2` works either way."""
+    return scaled_product.TORCH_SCALED_MM is not None
+
+
+def get_pytorch_version_info() -> dict[str, str | bool | None]:
+    return {
+        "torch_version": str(torch.__version__),
+        "parsed_version": Version(torch.__version__.partition("+")[0]).public,
+        "has_scaled_mm_v2": has_scaled_mm_v2(),
+        "cuda_available": torch.cuda.is_available(),
+        "cuda_version": torch.version.cuda,
+    }
+
+
+def _levels(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def scaled_mm_v2(
+    input: Tensor,
+    weight: Tensor,
+    scale_a: Tensor | Sequence[Tensor],
+    scale_b: Tensor | Sequence[Tensor],
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    scale_recipe_a: Any = ScalingType.TensorWise,
+    scale_recipe_b: Any = ScalingType.TensorWise,
+    swizzle_a: Any = SwizzleType.NO_SWIZZLE,
+    swizzle_b: Any = SwizzleType.NO_SWIZZLE,
+) -> Tensor:
+    """The scaled `input @ weight + bias`, for `input` [M, K] and `weight` [K, N]. `out_dtype=None` keeps input's dtype.
+
+    Scales, recipes and swizzles may be lists `[block, tensor]`. Per-tensor FP8, and NVFP4 and MXFP8 with swizzled
+    scales, run on any device. Other recipes run where torch has them.
+    """
+    out_dtype = out_dtype or input.dtype
+    recipe, scales_a, scales_b = _levels(scale_recipe_a), _levels(scale_a), _levels(scale_b)
+    if recipe == _levels(scale_recipe_b) and len(recipe) == len(scales_a) == len(scales_b):
+        if recipe == [ScalingType.TensorWise]:
+            return scaled_mm_fp8(input, weight.t(), scales_a[0], scales_b[0], bias, out_dtype)
+        if _levels(swizzle_a)[0] == _levels(swizzle_b)[0] == SwizzleType.SWIZZLE_32_4_4 and out_dtype in FLOATS:
+            if recipe == [ScalingType.BlockWise1x32] and input.dtype == weight.dtype == torch.float8_e4m3fn:
+                return scaled_mm_mxfp8(input, weight.t(), scales_a[0], scales_b[0], bias, out_dtype)
+            if recipe == [ScalingType.BlockWise1x16, ScalingType.TensorWise]:
+                a, b = input.view(torch.uint8), weight.view(torch.uint8).t()
+                return scaled_mm_nvfp4(a, b, scales_a[1], scales_b[1], scales_a[0], scales_b[0], bias, out_dtype)
+    recipes, swizzles = (scale_recipe_a, scale_recipe_b), (swizzle_a, swizzle_b)
+    return scaled_product.torch_scaled_mm(input, weight, (scale_a, scale_b), recipes, swizzles, bias, out_dtype)
