@@ -1,3 +1,374 @@
-"""SVDQuant W4A4."""
+"""SVDQuant W4A4: 4-bit weights and activations in groups of 64 columns, beside a low-rank term in 16 bits."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.constraints import ExactDims, MinDims, ParamConstraint
+from comfy_kitchen.ops.int4_groups import TILE_ROWS, decode_groups, untile
+from comfy_kitchen.ops.layer import as_row, check_layer, float_linear, layer_result, require_count
+from comfy_kitchen.ops.matrices import aligned, check_shape, row_slices, with_aligned_rows
+from comfy_kitchen.ops.nibbles import pack_nibbles
+from comfy_kitchen.ops.rounding import round_in_range
+from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.rules import floats, row_limits_rule
+
+__all__ = ["dequantize_svdquant_w4a4", "quantize_svdquant_w4a4", "scaled_mm_svdquant_w4a4", "svdquant_w4a4_linear"]
+
+GROUP_SIZE = 64
+# Lifts the output of GELU, whose least value is about -0.17, into the range of unsigned codes.
+UNSIGNED_SHIFT = 0.171875
+_MIN_PEAK = 1e-10
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+def quantize_svdquant_w4a4(
+    x: Tensor,
+    smooth: Tensor,
+    lora_down: Tensor,
+    pad_size: int = 256,
+    act_unsigned: bool = False,
+    lora_x: Tensor | None = None,
+    *,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantizes `x / smooth`, where x is [M, K]. Zeros pad the results to P rows, a multiple of `pad_size`.
+
+    Returns the codes, int8 [P, K / 2]; the scales, [K / 64, P] in x's dtype; and `lora_x @ lora_down`, float32
+    [P, R], where `lora_x` defaults to x. A group with NaN or infinity has NaN as its scale, and zero codes.
+    """
+    return _QUANTIZE(backend, x, smooth, lora_down, pad_size, act_unsigned, lora_x)
+
+
+def scaled_mm_svdquant_w4a4(
+    act: Tensor,
+    wgt: Tensor,
+    ascales: Tensor,
+    wscales: Tensor,
+    lora_act_in: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None = None,
+    act_unsigned: bool = False,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`act @ wgt.T + lora_act_in @ lora_up.T + bias` on the decoded operands: [P, N] in the dtype of `wscales`.
+
+    `wgt`, `wscales` and `lora_up` are [N, K / 2], [K / 64, N] and [N, R], or tile-packed.
+    """
+    return _PRODUCT(backend, act, wgt, ascales, wscales, lora_act_in, lora_up, bias, act_unsigned)
+
+
+def dequantize_svdquant_w4a4(
+    wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor, *, backend: str | None = None
+) -> Tensor:
+    """The weight `code * scale / smooth + lora_up @ lora_down.T`, shaped [N, K], in the dtype of `wscales`."""
+    return _DEQUANTIZE(backend, wgt, wscales, smooth, lora_down, lora_up)
+
+
+def svdquant_w4a4_linear(
+    x: Tensor,
+    wgt: Tensor,
+    wscales: Tensor,
+    smooth: Tensor,
+    lora_down: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None = None,
+    act_unsigned: bool = False,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`quantize_svdquant_w4a4` and then `scaled_mm_svdquant_w4a4`, from [..., K] to [..., N].
+
+    With `act_unsigned` the quantizer gets `x + 0.171875`, for which the bias must make up. Gradients pass straight
+    through the quantizer, and reach `x`, `smooth`, the low-rank factors and `bias`.
+    """
+    return _LINEAR(backend, x, wgt, wscales, smooth, lora_down, lora_up, bias, act_unsigned)
+
+
+def _weight_shape(wgt: Tensor) -> tuple[int, int]:
+    if wgt.ndim == 4:
+        return wgt.shape[0] * TILE_ROWS, wgt.shape[1] * GROUP_SIZE
+    return wgt.shape[0], wgt.shape[-1] * 2
+
+
+def _plain_up(lora_up: Tensor) -> Tensor:
+    return untile(lora_up) if lora_up.ndim == 3 else lora_up
+
+
+def _check_columns(name: str, columns: int) -> None:
+    if columns % GROUP_SIZE:
+        raise ValueError(f"{name}: the columns must be a multiple of {GROUP_SIZE}, not {columns}")
+
+
+def _check_weight(wgt: Tensor, wscales: Tensor, lora_up: Tensor, rank: int) -> None:
+    if wgt.ndim != 2 and wgt.shape[2:] != (32, 128):
+        raise ValueError(f"wgt: shape must be (N, K / 2) or (N / 128, K / 64, 32, 128), not {tuple(wgt.shape)}")
+    rows, columns = _weight_shape(wgt)
+    _check_columns("wgt", columns)
+    groups, tiles = columns // GROUP_SIZE, rows // TILE_ROWS
+    check_shape("wscales", wscales, (tiles, groups, TILE_ROWS) if wgt.ndim == 4 else (groups, rows))
+    is_tiled = lora_up.ndim == 3 and rows % TILE_ROWS == 0
+    check_shape("lora_up", lora_up, (tiles, rank, TILE_ROWS) if is_tiled else (rows, rank))
+
+
+def _check_projection(columns: int, smooth: Tensor, lora_down: Tensor) -> None:
+    check_shape("smooth", smooth, (columns,))
+    check_shape("lora_down", lora_down, (columns, lora_down.shape[1]))
+
+
+def _check_quantize(
+    x: Tensor, smooth: Tensor, lora_down: Tensor, pad_size: int, unsigned: bool, lora_x: Tensor | None
+) -> None:
+    _check_columns("x", x.shape[1])
+    _check_projection(x.shape[1], smooth, lora_down)
+    check_shape("lora_x", lora_x, x.shape)
+    if pad_size < 1:
+        raise ValueError(f"pad_size: must be at least 1, not {pad_size}")
+
+
+def _quantize_results(
+    x: Tensor, smooth: Tensor, lora_down: Tensor, pad_size: int, *_: object
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = (x.shape[0] + pad_size - 1) // pad_size * pad_size, x.shape[1]
+    return (
+        x.new_empty(rows, columns // 2, dtype=torch.int8),
+        x.new_empty(columns // GROUP_SIZE, rows),
+        x.new_empty(rows, lora_down.shape[1], dtype=torch.float32),
+    )
+
+
+def _encode_groups(x: Tensor, smooth: Tensor, codes: Tensor, scales: Tensor, unsigned: bool) -> None:
+    least, most = (0, 15) if unsigned else (-7, 7)
+    # Tensors, because a GPU would multiply by the reciprocal of a Python number.
+    largest_code, min_peak = x.new_full((), most, dtype=torch.float32), x.new_full((), _MIN_PEAK)
+    min_scale = _SMALLEST_FLOAT16 if x.dtype == torch.float16 else 0.0
+    codes[len(x) :], scales[:, len(x) :] = 0, 0
+    for rows in row_slices(x):
+        groups = round_in_range(x[rows].float() / smooth, x.dtype).unflatten(1, (-1, GROUP_SIZE))
+        peak = groups.abs().amax(-1, keepdim=True)
+        scale = (peak.maximum(min_peak) / largest_code).clamp_(min_scale, torch.finfo(x.dtype).max)
+        scale = scale.masked_fill_(peak.isinf(), torch.nan).to(x.dtype)
+        steps = (groups / scale).to(x.dtype).round_().clamp_(least, most).nan_to_num_(0)
+        codes[rows], scales[:, rows] = pack_nibbles(steps.flatten(1)), scale.squeeze(-1).t()
+
+
+def _quantize(
+    kernels: Any, x: Tensor, smooth: Tensor, lora_down: Tensor, pad_size: int, unsigned: bool, lora_x: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    codes, scales, low_rank = results = _quantize_results(x, smooth, lora_down, pad_size)
+    if kernels:
+        kernels.quantize_svdquant(with_aligned_rows(x), aligned(smooth), codes, scales, unsigned)
+    else:
+        _encode_groups(x, smooth, codes, scales, unsigned)
+    source = x if lora_x is None else lora_x
+    low_rank[len(x) if x.numel() else 0 :] = 0
+    # Bfloat16 has the range of float32, and on a GPU its product needs no wider copy of the input.
+    narrow = source.is_cuda and source.dtype == lora_down.dtype == torch.bfloat16
+    down = lora_down if narrow else lora_down.float()
+    for rows in [slice(len(x))] if narrow else row_slices(x):
+        low_rank[rows] = float_linear(source[rows].to(down.dtype), down.t(), None)
+    return results
+
+
+def _check_product(
+    act: Tensor,
+    wgt: Tensor,
+    ascales: Tensor,
+    wscales: Tensor,
+    lora_act_in: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None,
+    unsigned: bool,
+) -> None:
+    _check_weight(wgt, wscales, lora_up, lora_act_in.shape[1])
+    tokens, (rows, columns) = act.shape[0], _weight_shape(wgt)
+    check_shape("act", act, (tokens, columns // 2))
+    check_shape("ascales", ascales, (columns // GROUP_SIZE, tokens))
+    check_shape("lora_act_in", lora_act_in, (tokens, lora_act_in.shape[1]))
+    require_count("bias", bias, 1, rows)
+
+
+def _product_result(act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *_: object) -> Tensor:
+    return wscales.new_empty(act.shape[0], _weight_shape(wgt)[0])
+
+
+def _with_low_rank(kernels: Any, codes: Tensor, scales: Tensor, low_rank: Tensor, signed: bool) -> Tensor:
+    """The decoded codes with the low-rank factor to their right, so that one product sums both terms."""
+    (rows, columns), rank = _weight_shape(codes), low_rank.shape[1]
+    # Whole groups keep the rows aligned, for the decoder and for the product.
+    joined = scales.new_empty(rows, columns + -(-rank // GROUP_SIZE) * GROUP_SIZE)
+    decode_groups(kernels, joined[:, :columns], GROUP_SIZE, codes, scales, signed=signed)
+    joined[:, columns : columns + rank], joined[:, columns + rank :] = low_rank, 0
+    return joined
+
+
+def _float16_divisors(scales: Tensor, low_rank: Tensor) -> Tensor:
+    """For each row, a power of two, mostly 1, by which its decoded values fit into float16."""
+    sizes = torch.cat([scales.t().float() * 16, low_rank.float()], 1).abs_().amax(1, keepdim=True)
+    return (sizes / 2**15).nan_to_num_(1, 1).clamp_(1, 2**15).log2_().ceil_().exp2_().round_()
+
+
+def _product(
+    kernels: Any,
+    act: Tensor,
+    wgt: Tensor,
+    ascales: Tensor,
+    wscales: Tensor,
+    lora_act_in: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None,
+    unsigned: bool,
+) -> Tensor:
+    out = _product_result(act, wgt, ascales, wscales)
+    weight = _with_low_rank(kernels, wgt, wscales, _plain_up(lora_up), signed=True).t()
+    bias = out.new_zeros(out.shape[1]) if bias is None else as_row(bias, out).to(out.dtype)
+    for rows in row_slices(act) if act.numel() else [slice(None)]:
+        scales, low_rank = ascales[:, rows], lora_act_in[rows]
+        divisors = _float16_divisors(scales, low_rank) if out.dtype == torch.float16 and weight.numel() else None
+        if divisors is not None:
+            scales, low_rank = scales / divisors.t(), low_rank / divisors
+        tokens = _with_low_rank(kernels, act[rows], scales.to(out.dtype), low_rank, signed=not unsigned)
+        # Autocast leaves calls with `out` alone.
+        if divisors is None:
+            torch.addmm(bias, tokens, weight, out=out[rows])
+        else:
+            torch.addcmul(bias, torch.mm(tokens, weight, out=out[rows]), divisors.half(), out=out[rows])
+    return out
+
+
+def _check_dequantize(wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor) -> None:
+    _check_weight(wgt, wscales, lora_up, lora_down.shape[1])
+    _check_projection(_weight_shape(wgt)[1], smooth, lora_down)
+
+
+def _weight_result(wgt: Tensor, wscales: Tensor, *_: object) -> Tensor:
+    return wscales.new_empty(_weight_shape(wgt))
+
+
+def _dequantize(
+    kernels: Any, wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor
+) -> Tensor:
+    out = decode_groups(kernels, _weight_result(wgt, wscales), GROUP_SIZE, wgt, wscales, signed=True, smooth=smooth)
+    return out.addmm_(_plain_up(lora_up).to(out.dtype), lora_down.to(out.dtype).t()) if lora_down.numel() else out
+
+
+def _check_linear(
+    x: Tensor,
+    wgt: Tensor,
+    wscales: Tensor,
+    smooth: Tensor,
+    lora_down: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None,
+    unsigned: bool,
+) -> None:
+    _check_dequantize(wgt, wscales, smooth, lora_down, lora_up)
+    check_layer(x, *_weight_shape(wgt), bias)
+
+
+def _linear_result(x: Tensor, wgt: Tensor, wscales: Tensor, *_: object) -> Tensor:
+    return layer_result(x, _weight_shape(wgt)[0], wscales.dtype)
+
+
+def _linear_formula(
+    x: Tensor,
+    wgt: Tensor,
+    wscales: Tensor,
+    smooth: Tensor,
+    lora_down: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None,
+    unsigned: bool,
+) -> Tensor:
+    dtype, up = wscales.dtype, _plain_up(lora_up)
+    weight = dequantize_svdquant_w4a4(wgt, wscales, torch.ones_like(smooth), lora_down[:, :0], up[:, :0])
+    smoothed = ((x + UNSIGNED_SHIFT if unsigned else x) / smooth).to(dtype)
+    low_rank = float_linear(float_linear(x.to(dtype), lora_down.to(dtype).t(), None), up.to(dtype), None)
+    return float_linear(smoothed, weight, bias) + low_rank
+
+
+def _linear(
+    kernels: Any,
+    x: Tensor,
+    wgt: Tensor,
+    wscales: Tensor,
+    smooth: Tensor,
+    lora_down: Tensor,
+    lora_up: Tensor,
+    bias: Tensor | None,
+    unsigned: bool,
+) -> Tensor:
+    tokens = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    act, ascales, low_rank = _quantize(
+        kernels, tokens + UNSIGNED_SHIFT if unsigned else tokens, smooth, lora_down, 1, unsigned, tokens
+    )
+    out = _product(kernels, act, wgt, ascales, wscales, low_rank, lora_up, bias, unsigned)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+_PROJECTION_PARAMS = {"smooth": floats(ExactDims(1)), "lora_down": floats(ExactDims(2))}
+_WEIGHT_PARAMS = {
+    "wgt": ParamConstraint(frozenset({torch.int8}), shape_rules=(MinDims(2),)),
+    "wscales": floats(),
+    "lora_up": floats(),
+}
+
+_QUANTIZE = Op(
+    quantize_svdquant_w4a4,
+    schema="quantize_svdquant_w4a4(Tensor x, Tensor smooth, Tensor lora_down, SymInt pad_size=256, "
+    "bool act_unsigned=False, Tensor? lora_x=None) -> (Tensor, Tensor, Tensor)",
+    params={"x": floats(ExactDims(2)), **_PROJECTION_PARAMS, "lora_x": floats(ExactDims(2))},
+    check=_check_quantize,
+    eager=partial(_quantize, None),
+    native=_quantize,
+    native_rules=[row_limits_rule],
+    fake=_quantize_results,
+)
+
+_PRODUCT = Op(
+    scaled_mm_svdquant_w4a4,
+    schema="scaled_mm_svdquant_w4a4(Tensor act, Tensor wgt, Tensor ascales, Tensor wscales, Tensor lora_act_in, "
+    "Tensor lora_up, Tensor? bias=None, bool act_unsigned=False) -> Tensor",
+    params={
+        "act": ParamConstraint(frozenset({torch.int8, torch.uint8}), shape_rules=(ExactDims(2),)),
+        "ascales": floats(ExactDims(2)),
+        "lora_act_in": floats(ExactDims(2)),
+        "bias": floats(),
+        **_WEIGHT_PARAMS,
+    },
+    check=_check_product,
+    eager=partial(_product, None),
+    native=_product,
+    native_rules=[row_limits_rule],
+    fake=_product_result,
+)
+
+_DEQUANTIZE = Op(
+    dequantize_svdquant_w4a4,
+    schema="dequantize_svdquant_w4a4(Tensor wgt, Tensor wscales, Tensor smooth, Tensor lora_down, Tensor lora_up)"
+    " -> Tensor",
+    params={**_WEIGHT_PARAMS, **_PROJECTION_PARAMS},
+    check=_check_dequantize,
+    eager=partial(_dequantize, None),
+    native=_dequantize,
+    native_rules=[row_limits_rule],
+    fake=_weight_result,
+)
+
+_LINEAR = Op(
+    svdquant_w4a4_linear,
+    schema="svdquant_w4a4_linear(Tensor x, Tensor wgt, Tensor wscales, Tensor smooth, Tensor lora_down, "
+    "Tensor lora_up, Tensor? bias=None, bool act_unsigned=False) -> Tensor",
+    params={"x": floats(MinDims(1)), **_WEIGHT_PARAMS, **_PROJECTION_PARAMS, "bias": floats()},
+    check=_check_linear,
+    formula=_linear_formula,
+    eager=partial(_linear, None),
+    native=_linear,
+    native_rules=[row_limits_rule],
+    fake=_linear_result,
+)

@@ -1,0 +1,40 @@
+"""What the low-bit formats ask of a matrix: its shape, its rows in bounded blocks, and alignment for the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.ops.rows import CPU_BLOCK, GPU_BLOCK
+
+_VECTOR_BYTES = 16
+
+
+def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is not None and tensor.shape != tuple(shape):
+        raise ValueError(f"{name}: shape must be {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def row_slices(matrix: Tensor, elements: int | None = None) -> list[slice]:
+    """Blocks of about `elements`, for tensors that have these rows on different axes. An empty matrix has none."""
+    if matrix.numel() == 0:
+        return []
+    rows, columns = matrix.shape
+    step = max(1, (elements or (CPU_BLOCK if matrix.is_cpu else GPU_BLOCK)) // columns)
+    step -= step % 128 if step > 128 else 0  # whole tiles, where a block goes into a product
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, at an address that suits vector loads. A weight may lie anywhere in a buffer of bytes."""
+    if tensor.is_contiguous() and tensor.data_ptr() % _VECTOR_BYTES == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def with_aligned_rows(matrix: Tensor) -> Tensor:
+    """Like `aligned`, but leaves gaps between the rows."""
+    starts = matrix.data_ptr() | matrix.stride(0) * matrix.element_size()
+    return matrix if matrix.stride(1) == 1 and starts % _VECTOR_BYTES == 0 else aligned(matrix)
