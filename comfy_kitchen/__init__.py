@@ -1,13 +1,21 @@
 """Fused and quantized kernels for diffusion models: an independent implementation of the comfy-kitchen API."""
 
+from comfy_kitchen import allocation as allocation
 from comfy_kitchen import backends as backends
 from comfy_kitchen import constraints as constraints
 from comfy_kitchen import exceptions as exceptions
+from comfy_kitchen import float_utils as float_utils
+from comfy_kitchen import scaled_mm_v2 as scaled_mm_v2
+from comfy_kitchen import tensor as tensor
 from comfy_kitchen._version import __version__ as __version__
+from comfy_kitchen.allocation import set_allocation_context as set_allocation_context
 from comfy_kitchen.exceptions import BackendError as BackendError
 from comfy_kitchen.exceptions import BackendNotFoundError as BackendNotFoundError
 from comfy_kitchen.exceptions import BackendNotImplementedError as BackendNotImplementedError
 from comfy_kitchen.exceptions import NoCapableBackendError as NoCapableBackendError
+from comfy_kitchen.float_utils import from_blocked as from_blocked
+from comfy_kitchen.float_utils import swap_nibbles as swap_nibbles
+from comfy_kitchen.float_utils import to_blocked as to_blocked
 from comfy_kitchen.ops import *  # noqa: F403
 from comfy_kitchen.registry import registry as registry
 from comfy_kitchen.runtime.control import disable_backend as disable_backend

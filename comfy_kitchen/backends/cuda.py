@@ -1,5 +1,8 @@
 """The ops of whichever CUDA variant is loaded. Without one, calling them raises BackendNotFoundError."""
 
+from torch import Tensor
+
+from comfy_kitchen.ops.layer import INPUT_WIDTHS, activate, check_layer
 from comfy_kitchen.runtime.builtin import backend_functions, loaded_for
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE as DTYPE_TO_CODE
 from comfy_kitchen.runtime.selector import selection
@@ -8,4 +11,21 @@ _EXT_AVAILABLE = loaded_for("cuda", selection) is not None
 # WanGP reaches for the original's private bindings unless this is true.
 _DISABLE_CUTLASS_INT8 = True
 
-globals().update(backend_functions(loaded_for("cuda", selection) or "cuda"))
+_functions = backend_functions(loaded_for("cuda", selection) or "cuda")
+globals().update(_functions)
+
+
+def quantize_int8_rowwise_convrot64(
+    weight_2d: Tensor,
+    group_size: int,
+    stochastic_rounding: int | None = 0,
+    input_act: str | None = None,
+    input_act_weight: Tensor | None = None,
+    input_act_eps: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales that `int8_linear` with `convrot` makes of its input."""
+    inputs = weight_2d.shape[-1] // INPUT_WIDTHS.get(input_act, 1)
+    check_layer(weight_2d, 0, inputs, None, input_act, input_act_weight, input_act_eps)
+    rows = activate(weight_2d, input_act, input_act_weight, input_act_eps)
+    codes, scales = _functions["quantize_int8_convrot_weight"](rows, group_size, stochastic_rounding)
+    return codes, scales

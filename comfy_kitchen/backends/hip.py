@@ -6,3 +6,8 @@ from comfy_kitchen.runtime.selector import selection
 _EXT_AVAILABLE = loaded_for("hip", selection) is not None
 
 globals().update(backend_functions("hip"))
+
+
+def has_wmma() -> bool:
+    """Clients take True as a promise of INT8 kernels on AMD's matrix units, and this backend has none."""
+    return False

@@ -1,0 +1,123 @@
+"""The torch ops that copy, move or alias a quantized tensor of any layout."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.tensor.params import map_tensors, plan_copy, tensors_of
+from comfy_kitchen.tensor.quantized import COMMON_OPS, QuantizedTensor, aten
+from comfy_kitchen.tensor.transfer import copy_into, copy_of
+
+
+def _rebuilt(source: QuantizedTensor, change: Callable[[Tensor], Tensor], **other_changes: Any) -> QuantizedTensor:
+    return source._copy_with(change(source._qdata), map_tensors(source._params, change, **other_changes))
+
+
+def _alias(source: QuantizedTensor) -> QuantizedTensor:
+    """Shares the Params object too, so that a write through `p.data` changes all of `p`."""
+    alias = source._copy_with(clone_params=False)
+    if source._is_rearranged_view:
+        alias._is_rearranged_view = True
+    return alias
+
+
+def _clone(source: QuantizedTensor, memory_format: Any = None) -> QuantizedTensor:
+    return source._copy_with(copy_of(source._qdata))
+
+
+def _contiguous(source: QuantizedTensor, memory_format: Any = None) -> QuantizedTensor:
+    return source if source._qdata.is_contiguous() else source._copy_with(source._qdata.contiguous())
+
+
+def _stays_quantized(dtype: torch.dtype | None, layout: torch.layout | None) -> bool:
+    return (dtype is None or dtype.is_floating_point) and layout in (None, torch.strided)
+
+
+def _to_copy(
+    source: QuantizedTensor, dtype: Any = None, layout: Any = None, memory_format: Any = None, **placement: Any
+) -> Any:
+    if not _stays_quantized(dtype, layout):
+        return aten._to_copy.default(source.dequantize(), dtype=dtype, layout=layout, **placement)
+    orig_dtype = dtype or source._params.orig_dtype
+    return _rebuilt(source, lambda part: copy_of(part, **placement), orig_dtype=orig_dtype)
+
+
+def _empty_like(
+    source: QuantizedTensor, dtype: Any = None, layout: Any = None, memory_format: Any = None, **placement: Any
+) -> Any:
+    if not _stays_quantized(dtype, layout):
+        return torch.empty(source.shape, dtype=dtype, layout=layout, device=placement.get("device") or source.device)
+
+    def filled_like(part: Tensor) -> Tensor:
+        empty = torch.empty_like(part, **placement)
+        return empty if part.is_meta else copy_into(empty, part)
+
+    params = map_tensors(source._params, filled_like, orig_dtype=dtype or source._params.orig_dtype)
+    return source._copy_with(torch.empty_like(source._qdata, **placement), params)
+
+
+def _require_same_format(target: QuantizedTensor, source: Tensor) -> QuantizedTensor:
+    if not isinstance(source, QuantizedTensor):
+        raise TypeError("src: must be a QuantizedTensor. Use q.copy_(q.requantize_from_float(values)).")
+    if source._layout_cls != target._layout_cls:
+        raise TypeError(f"src: layout must be {target._layout_cls}, not {source._layout_cls}")
+    dtypes = target.storage_dtype, source.storage_dtype
+    if dtypes[0] != dtypes[1] and any(dtype.is_floating_point for dtype in dtypes):
+        raise TypeError(f"src: codes must be {dtypes[0]}, not {dtypes[1]}")
+    if (source.shape, source.storage_shape) != (target.shape, target.storage_shape):
+        raise RuntimeError(f"src: must have the shape and storage shape of {target}, not those of {source}")
+    return source
+
+
+def _copy_(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(target, QuantizedTensor):
+        return target.copy_(source.dequantize(), non_blocking)
+    source = _require_same_format(target, source)
+    params = source._params
+    if params.orig_dtype != target._params.orig_dtype:
+        params = dataclasses.replace(params, orig_dtype=target._params.orig_dtype)
+    if target._is_rearranged_view:
+        replaced, _ = plan_copy(target._params, params)
+        for name, value in replaced.items():
+            old = getattr(target._params, name)
+            if isinstance(value, Tensor) or isinstance(old, Tensor) or value != old:
+                raise RuntimeError(f"src: differs in {name}, which a write through a view cannot change in its base")
+    target._params.copy_from(params, non_blocking=non_blocking)
+    copy_into(target._qdata, source._qdata, non_blocking)
+    return target
+
+
+def _record_stream(tensor: QuantizedTensor, stream: Any) -> None:
+    for part in (tensor._qdata, *tensors_of(tensor._params).values()):
+        if part.device == tensor.device:
+            aten.record_stream.default(part, stream)
+
+
+def _both_quantized(first: Tensor, second: Tensor) -> bool:
+    """Decides whether `first.data = second` is allowed. A plain tensor would be left without memory."""
+    return isinstance(first, QuantizedTensor) and isinstance(second, QuantizedTensor)
+
+
+COMMON_OPS.update(
+    {
+        aten.detach.default: _alias,
+        aten.detach_.default: lambda tensor: tensor,
+        aten.alias.default: _alias,
+        aten.clone.default: _clone,
+        aten.contiguous.default: _contiguous,
+        aten.is_contiguous.default: lambda tensor: tensor._qdata.is_contiguous(),
+        aten.is_pinned.default: lambda tensor, device=None: tensor.is_pinned(),
+        aten.is_same_size.default: lambda first, second: first.shape == second.shape,
+        aten._pin_memory.default: lambda tensor, device=None: _rebuilt(tensor, Tensor.pin_memory),
+        aten._to_copy.default: _to_copy,
+        aten.empty_like.default: _empty_like,
+        aten.copy_.default: _copy_,
+        aten.record_stream.default: _record_stream,
+        aten._has_compatible_shallow_copy_type.default: _both_quantized,
+    }
+)

@@ -1,0 +1,5 @@
+"""The ConvRot matrix, under the name that clients use."""
+
+from comfy_kitchen.ops.rotation import hadamard
+
+_build_hadamard = hadamard

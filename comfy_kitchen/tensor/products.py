@@ -1,0 +1,133 @@
+"""`t`, `linear`, `mm` and `addmm` for the built-in layouts, each of which supplies only its own product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from comfy_kitchen.runtime.dtypes import FLOATS
+from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_op
+from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, decode, run_decoded
+from comfy_kitchen.tensor.repeated import expand
+
+# Takes x, the codes and params of an [N, K] weight, and a bias of N elements or None. It may answer None to decline.
+Product = Callable[[Any, Tensor, Any, Any], Tensor | None]
+# The same, with the weight as a tensor: the right operand of `linear`, or of `mm` if the flag is set.
+_Route = Callable[[Tensor, Tensor, bool, Any], Tensor | None]
+
+
+def is_transposed(tensor: QuantizedTensor) -> bool:
+    return bool(getattr(tensor._params, "transposed", False))
+
+
+def has_layout(tensor: Any, layout: type[QuantizedLayout]) -> bool:
+    return isinstance(tensor, QuantizedTensor) and issubclass(tensor.layout_cls, layout)
+
+
+def register_weight_only(layout: type[QuantizedLayout], product: Product) -> None:
+    """For a layout whose product takes float activations."""
+
+    def route(x: Tensor, weight: Tensor, for_mm: bool, bias: Tensor | None) -> Tensor | None:
+        if not isinstance(weight, QuantizedTensor) or is_transposed(weight) != for_mm or weight._qdata.ndim == 3:
+            return None
+        return product(x, weight._qdata, weight._params, bias) if x.dtype in FLOATS else None
+
+    _register(layout, route, decodes_input=True)
+
+
+def register_two_sided(layout: type[QuantizedLayout], product: Product) -> None:
+    """For a layout whose product needs both operands in it."""
+
+    def route(x: Any, weight: Any, for_mm: bool, bias: Tensor | None) -> Tensor | None:
+        if not (has_layout(x, layout) and has_layout(weight, layout)) or is_transposed(x) or x.dtype not in FLOATS:
+            return None
+        if not hasattr(weight._params, "transposed"):
+            return product(x, weight._qdata.t() if for_mm else weight._qdata, weight._params, bias)
+        return product(x, weight._qdata, weight._params, bias) if is_transposed(weight) == for_mm else None
+
+    _register(layout, route, decodes_input=False)
+
+
+def transpose(tensor: QuantizedTensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if tensor.ndim != 2:
+        return run_decoded(aten.t.default, args, kwargs)
+    shape = tuple(reversed(tensor._params.orig_shape))
+    if hasattr(tensor._params, "transposed"):
+        return tensor._view(tensor._qdata, orig_shape=shape, transposed=not tensor._params.transposed)
+    return tensor._view(tensor._qdata.t(), orig_shape=shape)
+
+
+def _decoded(*operands: Any) -> list[Any]:
+    """All in the dtype of a plain factor, or else of the left one. The first two operands are the factors."""
+    left, right = operands[:2]
+    dtype = (right if isinstance(left, QuantizedTensor) and not isinstance(right, QuantizedTensor) else left).dtype
+    if not dtype.is_floating_point:
+        raise TypeError(f"a QuantizedTensor can only be multiplied by a float tensor, not by {dtype}")
+    return [
+        decode(operand, dtype)
+        if isinstance(operand, QuantizedTensor)
+        else None
+        if operand is None
+        else operand.to(dtype)
+        for operand in operands
+    ]
+
+
+def _register(layout: type[QuantizedLayout], route: _Route, decodes_input: bool) -> None:
+    def fast(x: Tensor, weight: Tensor, for_mm: bool, addend: Tensor | None) -> Tensor | None:
+        """None also for operands that do not fit together, so that the error is torch's own."""
+        if weight.ndim != 2 or x.ndim == 0 or (for_mm and x.ndim != 2):
+            return None
+        outputs, inputs = reversed(weight.shape) if for_mm else weight.shape
+        if x.shape[-1] != inputs:
+            return None
+        if addend is None or addend.shape == (outputs,):
+            return route(x, weight, for_mm, addend)
+        product = route(x, weight, for_mm, None)
+        return None if product is None else product.add_(addend)
+
+    def has_stray_operand(x: Tensor, addend: Tensor | None) -> bool:
+        """Once those are decoded, the op goes to the layout of the weight."""
+        return isinstance(addend, QuantizedTensor) or (decodes_input and isinstance(x, QuantizedTensor))
+
+    def without_strays(x: Tensor, weight: Tensor, addend: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+        if isinstance(addend, QuantizedTensor):
+            return x, weight, addend.dequantize()
+        if isinstance(weight, QuantizedTensor):
+            return x.dequantize(), weight, addend
+        x, weight, addend = _decoded(x, weight, addend)
+        return x, weight, addend
+
+    def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if has_stray_operand(x, bias):
+            return F.linear(*without_strays(x, weight, bias))
+        result = fast(x, weight, False, bias)
+        return F.linear(*_decoded(x, weight, bias)) if result is None else result
+
+    def mm(x: Tensor, weight: Tensor) -> Tensor:
+        if has_stray_operand(x, None):
+            return torch.mm(*without_strays(x, weight, None)[:2])
+        result = fast(x, weight, True, None)
+        return torch.mm(*_decoded(x, weight)) if result is None else result
+
+    def addmm(addend: Tensor, x: Tensor, weight: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+        if has_stray_operand(x, addend):
+            x, weight, addend = without_strays(x, weight, addend)
+        elif alpha == 1 and beta == 1 and (result := fast(x, weight, True, addend)) is not None:
+            return result
+        else:
+            x, weight, addend = _decoded(x, weight, addend)
+        return torch.addmm(addend, x, weight, beta=beta, alpha=alpha)
+
+    def as_handler(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        return lambda first, args, kwargs: function(*args, **kwargs)
+
+    register_layout_op(aten.t.default, layout)(transpose)
+    register_layout_op(aten.expand.default, layout)(expand)
+    register_layout_op(aten.linear.default, layout)(as_handler(linear))
+    register_layout_op(aten.mm.default, layout)(as_handler(mm))
+    register_layout_op(aten.addmm.default, layout)(as_handler(addmm))

@@ -1,0 +1,349 @@
+"""QuantizedTensor, and how a torch op finds its handler."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.runtime.dtypes import FLOATS
+from comfy_kitchen.tensor.layout import QuantizedLayout, find_layout_op, get_layout_class, layout_name
+from comfy_kitchen.tensor.params import field_values
+from comfy_kitchen.tensor.transfer import copy_of, is_8_bit_float
+
+aten = torch.ops.aten
+
+# Handlers for every layout, called as `handler(*args, **kwargs)`.
+COMMON_OPS: dict[Any, Callable[..., Any]] = {}
+
+_PARAM_PREFIX = "_param_"
+_PARTS = ("_qdata", "_layout_cls", "_params")
+# These read no values of their first argument.
+_SHAPE_ONLY = {
+    *(aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
+    *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
+}
+_torch_data: Any = torch._C.TensorBase.data
+
+
+class QuantizedTensor(Tensor):
+    """Codes and params that stand for a float tensor. A torch op means what it means on the decoded values.
+
+    There is no `__torch_function__`, which would tax each read of `shape`, `dtype` and `device`.
+    """
+
+    _qdata: Tensor
+    _layout_cls: str
+    _params: Any
+    # Shares its tensors with another QuantizedTensor, but not its Params object.
+    _is_rearranged_view = False
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, qdata: Tensor, layout_cls: str | type[QuantizedLayout], params: Any) -> QuantizedTensor:
+        return Tensor._make_wrapper_subclass(
+            cls, params.orig_shape, dtype=params.orig_dtype, device=qdata.device, requires_grad=False
+        )
+
+    def __init__(self, qdata: Tensor, layout_cls: str | type[QuantizedLayout], params: Any) -> None:
+        self._qdata = qdata
+        self._layout_cls = layout_name(layout_cls)
+        self._params = params
+
+    @classmethod
+    def from_float(cls, tensor: Tensor, layout_cls: str | type[QuantizedLayout], **kwargs: Any) -> QuantizedTensor:
+        """Quantizes with the options of the layout's `quantize`."""
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"tensor: must be a tensor, not {type(tensor).__name__}")
+        name = layout_name(layout_cls)
+        values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+        qdata, params = get_layout_class(name).quantize(values.detach() if values.requires_grad else values, **kwargs)
+        return cls(qdata, name, params)
+
+    def requantize_from_float(self, tensor: Tensor, **kwargs: Any) -> QuantizedTensor:
+        """Quantizes other values in this tensor's format, with every option of it that `kwargs` leaves open."""
+        return self.from_float(tensor, self._layout_cls, **{**self.layout_cls.requantize_kwargs(self), **kwargs})
+
+    def dequantize(self) -> Tensor:
+        return decode(self, self._params.orig_dtype)
+
+    def state_dict(self, prefix: str = "") -> dict[str, Tensor]:
+        """The tensors that a checkpoint stores. Only those that are not contiguous are copied."""
+        stored = self.layout_cls.state_dict_tensors(self._qdata, self._params)
+        return {prefix + suffix: tensor.contiguous() for suffix, tensor in stored.items()}
+
+    def linear_input_act(
+        self,
+        x: Tensor,
+        bias: Tensor | None = None,
+        input_act: str | None = None,
+        input_act_weight: Tensor | None = None,
+        input_act_eps: float = 0.0,
+        residual: Tensor | None = None,
+        residual_scale: Tensor | None = None,
+    ) -> Any:
+        """`residual + residual_scale * linear(input_act(x))` with this weight, or NotImplemented."""
+        extras = input_act, input_act_weight, input_act_eps, residual, residual_scale
+        return self.layout_cls.linear_input_act(self, x, bias, *extras)
+
+    def optimize_for_gemv(self, storage: Tensor) -> QuantizedTensor:
+        return self.layout_cls.optimize_for_gemv(self, storage)
+
+    def optimize_for_gemm(self, storage: Tensor) -> QuantizedTensor:
+        return self.layout_cls.optimize_for_gemm(self, storage)
+
+    def _copy_with(self, qdata: Tensor | None = None, params: Any = None, clone_params: bool = True) -> QuantizedTensor:
+        if params is None:
+            params = self._params.clone() if clone_params else self._params
+        return type(self)(self._qdata if qdata is None else qdata, self._layout_cls, params)
+
+    def _view(self, qdata: Tensor, **changes: Any) -> QuantizedTensor:
+        view = self._copy_with(qdata, dataclasses.replace(self._params, **changes))
+        view._is_rearranged_view = True
+        return view
+
+    @property
+    def params(self) -> Any:
+        return self._params
+
+    @property
+    def layout_cls(self) -> type[QuantizedLayout]:
+        return get_layout_class(self._layout_cls)
+
+    @property
+    def storage_shape(self) -> tuple[int, ...]:
+        return tuple(self._qdata.shape)
+
+    @property
+    def storage_dtype(self) -> torch.dtype:
+        return self._qdata.dtype
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        logical = getattr(self.layout_cls, "get_logical_shape_from_storage", tuple)
+        return tuple(logical(self.storage_shape))
+
+    @property
+    def is_padded(self) -> bool:
+        return tuple(self._params.orig_shape) != self.padded_shape
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self._qdata.nbytes
+
+    def data_ptr(self) -> int:
+        return self._qdata.data_ptr()
+
+    def is_pinned(self) -> bool:  # type: ignore[override]
+        return self._qdata.is_pinned()
+
+    def storage(self) -> Any:
+        return self._qdata.storage()
+
+    @property
+    def data(self) -> Tensor:
+        return _torch_data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Torch alone would take over the shape, dtype and device, and keep the old codes."""
+        if not isinstance(other, QuantizedTensor):
+            raise TypeError("data: must be a QuantizedTensor. To store plain values, replace the tensor itself.")
+        _torch_data.__set__(self, other)
+        for name in (*_PARTS, "_is_rearranged_view"):
+            setattr(self, name, getattr(other, name))
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        # Torch would write into a decoded copy of the selection.
+        _refuse_write("item assignment")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        shapes = f"shape={tuple(self.shape)}, storage_shape={self.storage_shape}"
+        return f"QuantizedTensor({shapes}, layout={self._layout_cls}, dtype={self.dtype})"
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def share_memory_(self) -> QuantizedTensor:
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def _client_attributes(self) -> dict[str, Any]:
+        """Among them `_is_param`, which makes a subclass an nn.Parameter. Torch keeps its own caches in capsules."""
+        own = (*_PARTS, "_is_rearranged_view")
+        return {name: value for name, value in vars(self).items() if name not in own and "_capsule" not in name}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedTensor:
+        # Cloning, unlike a deep copy of the parts, leaves behind the rest of a buffer that they lie in.
+        twin = memo[id(self)] = self._copy_with(copy_of(self._qdata))
+        vars(twin).update(copy.deepcopy(self._client_attributes(), memo))
+        twin.requires_grad_(self.requires_grad)
+        if self.is_leaf and self.grad is not None:
+            twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        params = self._params
+        if type(params) is getattr(self.layout_cls, "Params", None):
+            # As plain values, so that `weights_only` loading needs to trust no class.
+            values = field_values(params)
+            tensors = {name: _for_pickle(value) for name, value in values.items() if isinstance(value, Tensor)}
+            params = {name: value for name, value in values.items() if name not in tensors}, tensors
+        state = _for_pickle(self._qdata), self._layout_cls, params, self.requires_grad, self._client_attributes()
+        return rebuild_quantized_tensor, state if type(self) is QuantizedTensor else (*state, type(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(_PARAM_PREFIX):
+            return getattr(self._params, name.removeprefix(_PARAM_PREFIX))
+        # Raises again, so that an AttributeError from inside a property keeps its message.
+        return object.__getattribute__(self, name)
+
+    def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
+        values = field_values(self._params)
+        tensor_fields = {name: _PARAM_PREFIX + name for name, value in values.items() if isinstance(value, Tensor)}
+        return ["_qdata", *tensor_fields.values()], {
+            "layout_cls": self._layout_cls,
+            "params_class": type(self._params),
+            "tensor_fields": tensor_fields,
+            "non_tensor_fields": {name: value for name, value in values.items() if name not in tensor_fields},
+        }
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner_tensors: Mapping[str, Tensor], ctx: Mapping[str, Any], outer_size: Any, outer_stride: Any
+    ) -> QuantizedTensor:
+        tensors = {name: inner_tensors[attribute] for name, attribute in ctx["tensor_fields"].items()}
+        params = ctx["params_class"](**ctx["non_tensor_fields"], **tensors)
+        return QuantizedTensor(inner_tensors["_qdata"], ctx["layout_cls"], params)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return serve_views_in_any_mode(_dispatch, func, args, kwargs or {})
+
+
+def serve_views_in_any_mode(serve: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+    if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference() and not _composite(func):
+        # Torch gives a view the version counter of its base, which an inference tensor cannot take.
+        with torch.inference_mode(False), torch.no_grad():
+            return serve(func, args, kwargs)
+    return serve(func, args, kwargs)
+
+
+def decode(tensor: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    """The values, decoded straight to `dtype`."""
+    params, decoded_dtype = tensor._params, dtype if dtype in FLOATS else torch.float32
+    if params.orig_dtype != decoded_dtype:
+        params = dataclasses.replace(params, orig_dtype=decoded_dtype)
+    values = tensor.layout_cls.dequantize(tensor._qdata, params)
+    if getattr(params, "transposed", False):
+        values = values.t()
+    if values.shape != tuple(params.orig_shape):
+        values = values[tuple(map(slice, params.orig_shape))]
+    return values if values.dtype == dtype else values.to(dtype)
+
+
+def dequantize_args(args: Any) -> Any:
+    """Decodes every QuantizedTensor in nested tuples, lists and dicts."""
+    if isinstance(args, QuantizedTensor):
+        return args.dequantize()
+    if isinstance(args, dict):
+        decoded = copy.copy(args)
+        decoded.update({key: dequantize_args(value) for key, value in args.items()})
+        return decoded
+    if isinstance(args, list | tuple):
+        items = [dequantize_args(item) for item in args]
+        return type(args)(*items) if hasattr(args, "_fields") else type(args)(items)
+    return args
+
+
+def _flat(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from value if isinstance(value, list | tuple) else (value,)
+
+
+def _composite(func: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+
+
+def _refuse_write(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"{what} cannot write to a QuantizedTensor. "
+        "Change q.dequantize() instead, and store it with q.copy_(q.requantize_from_float(values))."
+    )
+
+
+def refuse_writes(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], kind: type[Tensor]) -> None:
+    """Raises if `func` writes to an argument of class `kind`, since the write would go to a decoded copy."""
+    if func._schema.is_mutable:
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                target = args[position] if position < len(args) else kwargs.get(argument.name)
+                if any(isinstance(item, kind) for item in _flat([target])):
+                    _refuse_write(str(func))
+
+
+def run_decoded(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    refuse_writes(func, args, kwargs, QuantizedTensor)
+    if args and isinstance(first := args[0], QuantizedTensor):
+        if func.overloadpacket in _SHAPE_ONLY:
+            args = (first._qdata.new_empty((), dtype=first.dtype).expand(first.shape), *args[1:])
+        elif func.is_view or func is aten._unsafe_view.default:
+            # Torch has planned the view for the strides that the wrapper reports.
+            args = (first.dequantize().contiguous(), *args[1:])
+    return func(*dequantize_args(args), **dequantize_args(kwargs))
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if common := COMMON_OPS.get(func):
+        return common(*args, **kwargs)
+    for value in _flat(args):
+        if isinstance(value, QuantizedTensor):
+            if handler := find_layout_op(func, value._layout_cls):
+                return handler(args[0], args, kwargs)
+            break
+    # Inference mode delivers these whole. Taking them apart as torch does elsewhere gives the same result in any mode.
+    if func.namespace == "aten" and _composite(func):
+        refuse_writes(func, args, kwargs, QuantizedTensor)
+        return func.decompose(*args, **kwargs)
+    return run_decoded(func, args, kwargs)
+
+
+def _for_pickle(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+    """Torch would save the whole buffer that a tensor lies in, and plain pickle cannot load 8-bit floats."""
+    if tensor.untyped_storage().nbytes() > tensor.nbytes:
+        tensor = copy_of(tensor)
+    return tensor.view(torch.uint8) if is_8_bit_float(tensor) else tensor, tensor.dtype
+
+
+def _from_pickle(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def rebuild_quantized_tensor(
+    qdata: tuple[Tensor, torch.dtype],
+    layout: str,
+    params: Any,
+    requires_grad: bool,
+    attributes: Mapping[str, Any],
+    cls: type[QuantizedTensor] = QuantizedTensor,
+) -> QuantizedTensor:
+    """Saved files name this function and its module, so both must stay."""
+    if not issubclass(cls, QuantizedTensor):
+        raise TypeError(f"cls: must be a QuantizedTensor class, not {cls!r}")
+    if isinstance(params, tuple):
+        values, tensors = params
+        params_class = get_layout_class(layout).Params  # type: ignore[attr-defined]
+        params = params_class(**values, **{name: _from_pickle(*saved) for name, saved in tensors.items()})
+    tensor = cls(_from_pickle(*qdata), layout, params)
+    vars(tensor).update(attributes)
+    tensor.requires_grad_(requires_grad)
+    return tensor
+
+
+torch.serialization.add_safe_globals([rebuild_quantized_tensor])

@@ -1,0 +1,77 @@
+"""Keeps a weight quantized on torch's way from `matmul` to `bmm`.
+
+Outside inference mode, `F.linear` on a batch whose leading axes cannot be merged without a copy arrives as `expand` of
+the weight and `bmm`. Decoding at `expand` would make the result depend on the grad mode and on the input's strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, refuse_writes, run_decoded, serve_views_in_any_mode
+
+
+class RepeatedMatrix(Tensor):
+    """A quantized matrix, repeated along leading axes."""
+
+    matrix: Tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __setitem__ = QuantizedTensor.__setitem__
+
+    @staticmethod
+    def __new__(cls, matrix: Tensor, shape: Sequence[int]) -> RepeatedMatrix:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.dtype, device=matrix.device)
+
+    def __init__(self, matrix: Tensor, shape: Sequence[int]) -> None:
+        self.matrix = matrix
+
+    def dequantize(self) -> Tensor:
+        return self.matrix.dequantize().expand(self.shape)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{self.matrix}.expand{tuple(self.shape)}"
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["matrix"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], ctx: None, shape: Sequence[int], strides: Any) -> Tensor:
+        return RepeatedMatrix(inner["matrix"], shape)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return serve_views_in_any_mode(_dispatch, func, args, kwargs or {})
+
+
+def _repeats(matrix: Tensor, shape: Sequence[int]) -> bool:
+    return len(shape) > 2 and tuple(shape[-2:]) == matrix.shape and all(extent >= 0 for extent in shape)
+
+
+def expand(tensor: QuantizedTensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if _repeats(tensor, args[1]):
+        return RepeatedMatrix(tensor.detach(), args[1])
+    return run_decoded(aten.expand.default, args, kwargs)
+
+
+def _dispatch(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    refuse_writes(func, args, kwargs, RepeatedMatrix)
+    first = args[0]
+    if isinstance(first, RepeatedMatrix):
+        if func is aten.detach.default:
+            return RepeatedMatrix(first.matrix, first.shape)
+        if func is aten.view.default and _repeats(first.matrix, args[1]):
+            return RepeatedMatrix(first.matrix, first.matrix.new_empty(first.shape, device="meta").view(args[1]).shape)
+        if func is aten.transpose.int and first.ndim == 3 and tuple(args[1:]) == (1, 2):
+            return RepeatedMatrix(first.matrix.t(), (first.shape[0], first.shape[2], first.shape[1]))
+        if func.is_view:
+            args = (first.dequantize().contiguous(), *args[1:])
+    elif func is aten.bmm.default and first.ndim == args[1].ndim == 3 and first.shape[0] == args[1].shape[0]:
+        return torch.mm(first.flatten(0, 1), args[1].matrix).unflatten(0, first.shape[:2])
+    args, kwargs = tree_map_only(RepeatedMatrix, RepeatedMatrix.dequantize, (args, kwargs))
+    return func(*args, **kwargs)

@@ -1,0 +1,32 @@
+"""The one scale of an FP8 or NVFP4 tensor."""
+
+from __future__ import annotations
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.runtime.dtypes import FLOATS
+
+Scale = Tensor | float | str | None
+
+
+def tensor_scale(values: Tensor, scale: Scale, largest_code: float) -> Tensor:
+    """`scale` as float32 beside the values; for None or "recalculate", that which makes the largest fit."""
+    if isinstance(scale, Tensor):
+        return (scale.detach() if scale.requires_grad else scale).to(values.device, torch.float32)
+    if isinstance(scale, numbers.Real):
+        return values.new_full((), float(scale), dtype=torch.float32)
+    if scale not in (None, "recalculate"):
+        raise ValueError(f'scale: must be a number, a tensor, None or "recalculate", not {scale!r}')
+    if values.numel() == 0 or values.dtype not in FLOATS:  # the quantizer refuses the latter by name
+        return values.new_ones((), dtype=torch.float32)
+    with torch.no_grad():
+        exact: Tensor = torch.linalg.vector_norm(values, math.inf).float() / largest_code
+    # Stored checkpoints have scales rounded to the values' dtype. Below 2^-17, float16 would keep under 8 bits.
+    rounded = exact.to(values.dtype).float()
+    if values.dtype == torch.float16:
+        rounded = torch.where(exact >= 2.0**-17, rounded, exact)
+    return rounded.clamp_min(torch.finfo(torch.float32).tiny)
