@@ -118,7 +118,7 @@ def _quantize_native(
     kernels: Any, x: Tensor, scale: Tensor, epsilon: float, pad: bool, hi_first: bool
 ) -> tuple[Tensor, Tensor]:
     codes, scales = results = _quantize_results(x, pad)
-    kernels.quantize_nvfp4(with_packed_rows(x), scale.to(x.device), codes, scales, hi_first)
+    kernels.quantize_nvfp4(with_packed_rows(x), codes, scales, scale.to(x.device), hi_first)
     return results
 
 
@@ -154,7 +154,7 @@ def _dequantize(
         decode = partial(_decode, one_number(scale, qx.device), dtype, hi_first)
         blocks.dequantize_runs(qx, block_scales, out, RUN, decode)
     else:
-        kernels.dequantize_nvfp4(with_packed_rows(qx), scale.to(qx.device), block_scales.contiguous(), out, hi_first)
+        kernels.dequantize_nvfp4(with_packed_rows(qx), block_scales.contiguous(), out, scale.to(qx.device), hi_first)
     return out
 
 

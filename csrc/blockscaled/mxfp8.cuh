@@ -1,0 +1,47 @@
+// MXFP8: e4m3 data, and a power of two for each 32 columns. The results equal those of ops/mxfp8.py bit for bit.
+#pragma once
+
+#include "blockscaled/skeleton.cuh"
+#include "elementwise/fp8.cuh"
+
+namespace ck::blockscaled {
+
+#ifndef TUNE_MXFP8_WIDTH
+#define TUNE_MXFP8_WIDTH 8
+#endif
+
+struct Mxfp8 {
+  static constexpr int kRun = 32;
+  static constexpr int kPerByte = 1;
+  static constexpr int kQuantizeWidth = TUNE_MXFP8_WIDTH;
+
+  template <int N>
+  CK_DEVICE Encoded<N> encode(const Floats<N>& x, float peak) const {
+    if (peak == 0.0f) return {};
+    // 448 is 1.75 * 2^8, and the addend carries into the exponent just where the significand is above 1.75.
+    const uint32_t exponent = max((__float_as_uint(peak) + 0x1fffffu) >> 23, 9u) - 8;
+    const bool finite = peak <= FLT_MAX;
+    const float reciprocal = finite ? __uint_as_float((254 - exponent) << 23) : 0.0f;
+    const auto data = Pack<Float8E4M3, N>::encode(make_floats<N>([&](int i) { return x[i] * reciprocal; }));
+    return {same_bits<uint8_t>(data), finite ? exponent : 255u};
+  }
+
+  template <class T, int N>
+  CK_DEVICE Floats<N> decode(const Pack<uint8_t, N>& codes, uint32_t scale) const {
+    using Scale = typename elementwise::DequantizeFp8<Float8E4M3, T>::Map;
+    return Scale{__uint_as_float(scale << 23)}(same_bits<Float8E4M3>(codes).decode());
+  }
+
+  CK_DEVICE Mxfp8 prepare() const { return {}; }
+
+ private:
+  template <class To, class From, int N>
+  static CK_DEVICE Pack<To, N> same_bits(const Pack<From, N>& source) {
+    Pack<To, N> target;
+#pragma unroll
+    for (int i = 0; i < Pack<To, N>::kWords; ++i) target.words[i] = source.words[i];
+    return target;
+  }
+};
+
+}  // namespace ck::blockscaled
