@@ -14,6 +14,15 @@ from comfy_kitchen.runtime.selector import selection
 GPU_BACKEND = selection.backend
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 LAYOUTS = ["packed", "padded_rows", "misaligned", "strided_last", "permuted"]
+ROPES = [
+    f"{norm}{pairing}{single}{in_place}"
+    for norm in ("apply_rope", "rms_rope")
+    for pairing in ("", "_split_half")
+    for single in ("", "1")
+    for in_place in ("", "_")
+]
+NORMS = ["adaln", "rms_adaln", "rms_gated_residual"]
+SAMPLED = [*ROPES, *NORMS, "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8", "quantize_int8_rowwise"]
 
 floats = st.sampled_from(FLOATS)
 layouts = st.sampled_from(LAYOUTS)
@@ -69,6 +78,31 @@ def rotations(*shape, device="cpu", dtype=torch.float32):
     angle = torch.rand(shape) * 6.28
     matrices = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], -1).unflatten(-1, (2, 2))
     return (matrices + 0.2 * torch.randn(*shape, 2, 2)).to(device, dtype)
+
+
+def sample_arguments(name, device="cpu", dtype=torch.bfloat16):
+    """Valid arguments for a fused op or a quantizer, with a transposed first tensor."""
+
+    def randn(*shape):
+        return torch.randn(shape).to(device, dtype)
+
+    x, scale = randn(2, 6, 3, 32).transpose(1, 2), torch.tensor(0.02, device=device)
+    if name in ROPES:
+        tensors = [x] if "1" in name else [x, randn(2, 1, 6, 32)]
+        weights = [randn(32) for _ in tensors if name.startswith("rms")]
+        return *tensors, rotations(1, 1, 6, 16, device=device), *weights
+    return {
+        "adaln": (x, randn(2, 1, 1, 32).float(), randn(32)),
+        "rms_adaln": (x, randn(2, 1, 1, 32), randn(32)),
+        "rms_gated_residual": (x, randn(32), randn(2, 3, 6, 32).float(), randn(32)),
+        "quantize_per_tensor_fp8": (x, scale, torch.float8_e5m2),
+        "dequantize_per_tensor_fp8": (x.to(torch.float8_e4m3fn), scale, dtype),
+        "quantize_int8_rowwise": (x,),
+    }[name]
+
+
+def as_list(result):
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 def assert_rounded(got, exact, dtype):

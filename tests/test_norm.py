@@ -1,3 +1,4 @@
+import exact
 import pytest
 import torch
 from hypothesis import given
@@ -13,29 +14,15 @@ shapes = st.tuples(st.lists(st.integers(0, 5), max_size=4), st.sampled_from([1, 
 )
 
 
-def exact_norm(x, eps, subtract_mean=False):
-    x = x.double()
-    x = x - x.mean(-1, keepdim=True) if subtract_mean else x
-    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
-
-
-def exact_adaln(name, x, scale, shift, eps=1e-6):
-    return exact_norm(x, eps, name == "adaln") * (1 + scale.double()) + shift.double()
-
-
-def exact_gated(activation, weight, residual, gate, eps=1e-5):
-    return residual.double() + gate.double() * exact_norm(activation, eps) * weight.double()
-
-
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("width", [8, 72, 256, 1152, 3072, 5120, 16384])
 def test_model_widths_take_the_vector_kernel(target, dtype, width):
     x, residual = (target.randn(2, 5, width, dtype=dtype, mean=1, std=2) for _ in range(2))
     scale, shift, _ = target.randn(2, 1, 3 * width, dtype=dtype).chunk(3, -1)
     for name in ADALNS:
-        assert_rounded(target.call(name, x, scale, shift, kernel="vector"), exact_adaln(name, x, scale, shift), dtype)
+        assert_rounded(target.call(name, x, scale, shift, kernel="vector"), exact.adaln(name, x, scale, shift), dtype)
     arguments = x, shift[0, 0], residual, scale
-    assert_rounded(target.call("rms_gated_residual", *arguments, kernel="vector"), exact_gated(*arguments), dtype)
+    assert_rounded(target.call("rms_gated_residual", *arguments, kernel="vector"), exact.gated(*arguments), dtype)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +30,7 @@ def test_model_widths_take_the_vector_kernel(target, dtype, width):
 )
 def test_other_kernels(target, width, operand_dtype, kernel):
     x, scale = target.randn(3, width), target.randn(width, dtype=operand_dtype)
-    assert_rounded(target.call("adaln", x, scale, scale, kernel=kernel), exact_adaln("adaln", x, scale, scale), x.dtype)
+    assert_rounded(target.call("adaln", x, scale, scale, kernel=kernel), exact.adaln("adaln", x, scale, scale), x.dtype)
 
 
 @pytest.mark.parametrize("name", ADALNS)
@@ -56,7 +43,7 @@ def test_adaln_on_any_shape_layout_and_dtype(target, name, data, shape, dtype, l
     )
     before = x.clone()
     out = target.call(name, x, scale, shift, eps=0.25)
-    assert_rounded(out, exact_adaln(name, x, scale, shift, 0.25), dtype)
+    assert_rounded(out, exact.adaln(name, x, scale, shift, 0.25), dtype)
     assert out.is_contiguous()
     assert_same_bits(x, before)
 
@@ -69,13 +56,13 @@ def test_gated_residual_broadcasts_and_promotes_as_torch_does(target, data, shap
     activation = operand(*(data.draw(broadcastable(shape)) or shape))
     weight, residual, gate = operand(activation.shape[-1]), operand(*shape), operand(*data.draw(broadcastable(shape)))
     out = target.call("rms_gated_residual", activation, weight, residual, gate)
-    assert_rounded(out, exact_gated(activation, weight, residual, gate), (residual + gate * activation).dtype)
+    assert_rounded(out, exact.gated(activation, weight, residual, gate), (residual + gate * activation).dtype)
 
 
 def test_gated_residual_without_a_weight_and_with_an_integer_eps(target):
     x, residual, gate = (target.randn(3, 64) for _ in range(3))
     out = target.call("rms_gated_residual", x, None, residual, gate, 1)
-    assert_rounded(out, exact_gated(x, torch.ones_like(x), residual, gate, 1), x.dtype)
+    assert_rounded(out, exact.gated(x, torch.ones_like(x), residual, gate, 1), x.dtype)
 
 
 @pytest.mark.parametrize("name", ADALNS)
@@ -93,7 +80,7 @@ def test_gated_residual_without_a_weight_and_with_an_integer_eps(target):
 def test_the_whole_range_of_each_dtype(target, name, width, dtype, size, eps):
     x, zero = target.randn(4, width, dtype=dtype, std=size), target.tensor([0.0], dtype)
     x[1] = target.randn(width)
-    assert_rounded(target.call(name, x, zero, zero, eps), exact_adaln(name, x, zero, zero, eps), dtype)
+    assert_rounded(target.call(name, x, zero, zero, eps), exact.adaln(name, x, zero, zero, eps), dtype)
 
 
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
@@ -104,8 +91,8 @@ def test_rows_without_spread_give_the_shift(target, eps):
 
 def test_a_large_mean_does_not_spoil_the_variance(target):
     x, zero = target.randn(4, 3072, dtype=torch.float32, mean=1000), target.tensor([0.0])
-    exact = exact_adaln("adaln", x, zero, zero)
-    torch.testing.assert_close(target.call("adaln", x, zero, zero).double(), exact, rtol=0, atol=5e-4)
+    want = exact.adaln("adaln", x, zero, zero)
+    torch.testing.assert_close(target.call("adaln", x, zero, zero).double(), want, rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize("name", ADALNS)
@@ -116,7 +103,7 @@ def test_a_non_finite_value_spoils_its_whole_row_and_no_other(target, name, widt
     x[1, 5] = bad
     out = target.call(name, x, scale, scale)
     assert out[1].isnan().all()
-    assert_rounded(out[::2], exact_adaln(name, x[::2], scale, scale), x.dtype)
+    assert_rounded(out[::2], exact.adaln(name, x[::2], scale, scale), x.dtype)
 
 
 def test_rows_of_no_width(target):
@@ -130,7 +117,7 @@ def test_the_pytorch_version_gives_the_same_in_blocks(data, shape, limit):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows, "CPU_BLOCK", limit)
         assert all(block.of(x).numel() <= max(limit, shape[-1]) for block in rows.row_blocks(x))
-        assert_rounded(ck.adaln(x, scale, scale), exact_adaln("adaln", x, scale, scale), x.dtype)
+        assert_rounded(ck.adaln(x, scale, scale), exact.adaln("adaln", x, scale, scale), x.dtype)
 
 
 @pytest.mark.parametrize("name", [*ADALNS, "rms_gated_residual"])
@@ -138,9 +125,9 @@ def test_gradients(target, name):
     shapes = [(2, 5, 64), (2, 1, 64), (64,)] if name in ADALNS else [(2, 5, 64), (64,), (2, 5, 64), (2, 1, 64)]
     inputs = [target.randn(*shape, dtype=torch.float32).requires_grad_() for shape in shapes]
     seed = target.randn(2, 5, 64, dtype=torch.float32)
-    exact = exact_adaln(name, *inputs) if name in ADALNS else exact_gated(*inputs)
+    want = exact.adaln(name, *inputs) if name in ADALNS else exact.gated(*inputs)
     found = torch.autograd.grad(target.call(name, *inputs), inputs, seed)
-    torch.testing.assert_close(found, torch.autograd.grad(exact, inputs, seed.double()), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(found, torch.autograd.grad(want, inputs, seed.double()), rtol=1e-4, atol=1e-5)
 
 
 def test_gradient_of_a_tensor_passed_twice_and_of_that_gradient():
@@ -150,8 +137,8 @@ def test_gradient_of_a_tensor_passed_twice_and_of_that_gradient():
         first = torch.autograd.grad(out.float().pow(3).sum(), [x, scale], create_graph=True)
         return first, torch.autograd.grad(first[1].sum(), x)
 
-    exact = derivatives(exact_adaln("adaln", x, scale, scale))
-    torch.testing.assert_close(derivatives(ck.adaln(x, scale, scale)), exact, rtol=1e-3, atol=1e-3)
+    want = derivatives(exact.adaln("adaln", x, scale, scale))
+    torch.testing.assert_close(derivatives(ck.adaln(x, scale, scale)), want, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,9 @@ def _check_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> None:
 
 
 def _adaln_formula(subtract_mean: bool, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-    return (normalize(x, eps, subtract_mean) * (1 + scale.float()) + shift.float()).to(x.dtype).reshape(x.shape)
+    return (
+        torch.addcmul(shift.float(), normalize(x, eps, subtract_mean), 1 + scale.float()).to(x.dtype).reshape(x.shape)
+    )
 
 
 def _adaln_eager(subtract_mean: bool, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:

@@ -38,9 +38,12 @@ class CustomOp:
         self._defaults = tuple(item.default_value for item in parsed.arguments)
         self.overload: Callable[..., Any] | None = None
 
+    def can_take(self, arguments: Sequence[Any]) -> bool:
+        return self.overload is not None and all(arguments[i] in DTYPE_TO_CODE for i in self._coded)
+
     def __call__(self, backend: str | None, arguments: Sequence[Any]) -> Any:
         assert self.overload is not None
-        coded = [DTYPE_TO_CODE.get(value, -1) if i in self._coded else value for i, value in enumerate(arguments)]
+        coded = [DTYPE_TO_CODE[value] if i in self._coded else value for i, value in enumerate(arguments)]
         return self.overload(*coded, backend)
 
     def register(self, run: Callable[..., Any], fake: Callable[..., Any], formula: Callable[..., Any] | None) -> None:

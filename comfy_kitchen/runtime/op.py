@@ -135,7 +135,7 @@ class Op(Generic[Result]):
     def _run_through_torch(self, backend: str | Implementation | None, arguments: tuple[Any, ...]) -> Result:
         if self._written:
             self._refuse_gradients(arguments)
-        if self._custom.overload is None:
+        if not self._custom.can_take(arguments):
             with torch.no_grad():
                 return self._run(backend, arguments)
         result = self._custom(backend.backend if isinstance(backend, Implementation) else backend, arguments)

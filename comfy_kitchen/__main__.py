@@ -1,0 +1,5 @@
+import sys
+
+from comfy_kitchen.cli import main
+
+sys.exit(main())

@@ -1,0 +1,113 @@
+"""Time each op against plain PyTorch and against the memory bandwidth of this machine."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import comfy_kitchen as ck
+from comfy_kitchen.cli import plain
+from comfy_kitchen.cli.measure import copy_bytes_per_second, median_seconds
+from comfy_kitchen.cli.workload import HEAD_WIDTH, Workload, add_workload_arguments
+
+
+def _tokens(work: Workload) -> Tensor:
+    return work.randn(1, work.shape.tokens, work.shape.width)
+
+
+def _channels(work: Workload) -> Tensor:
+    return work.randn(work.shape.width)
+
+
+def _scale(work: Workload) -> Tensor:
+    return torch.tensor(0.02, device=work.device)
+
+
+def _modulated(work: Workload) -> tuple[Any, ...]:
+    return _tokens(work), _channels(work), _channels(work)
+
+
+def _rotated(work: Workload) -> tuple[Any, ...]:
+    return *(_tokens(work).unflatten(-1, (-1, HEAD_WIDTH)) for _ in range(2)), work.rope_table()
+
+
+def _normalized_and_rotated(work: Workload) -> tuple[Any, ...]:
+    return *_rotated(work), work.randn(HEAD_WIDTH), work.randn(HEAD_WIDTH)
+
+
+ARGUMENTS: dict[str, Callable[[Workload], tuple[Any, ...]]] = {
+    "apply_rope": _rotated,
+    "rms_rope": _normalized_and_rotated,
+    "rms_rope_split_half": _normalized_and_rotated,
+    "adaln": _modulated,
+    "rms_adaln": _modulated,
+    "rms_gated_residual": lambda work: (_tokens(work), _channels(work), _tokens(work), _channels(work)),
+    "quantize_per_tensor_fp8": lambda work: (_tokens(work), _scale(work)),
+    "dequantize_per_tensor_fp8": lambda work: (_tokens(work).to(torch.float8_e4m3fn), _scale(work), work.dtype),
+    "quantize_int8_rowwise": lambda work: (_tokens(work),),
+}
+
+
+def _bytes_in(values: Any) -> int:
+    values = values if isinstance(values, tuple) else (values,)
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
+def _measure(name: str, work: Workload, bandwidth: float) -> dict[str, Any]:
+    arguments = ARGUMENTS[name](work)
+    ours, theirs = (partial(getattr(ops, name), *arguments) for ops in (ck, plain))
+    moved = _bytes_in(arguments) + _bytes_in(ours())
+    seconds, plain_seconds = median_seconds(ours, work.device), median_seconds(theirs, work.device)
+    return {
+        "op": name,
+        "served_by": ck.explain(name, *arguments).server,
+        "microseconds": seconds * 1e6,
+        "share_of_limit": moved / seconds / bandwidth,
+        "plain_microseconds": plain_seconds * 1e6,
+        "speed_up": plain_seconds / seconds,
+    }
+
+
+def _matching_ops(text: str) -> list[str]:
+    names = [name for name in ARGUMENTS if text.strip().lower().replace("-", "_") in name]
+    if not names:
+        raise argparse.ArgumentTypeError(f"no op's name contains {text!r}; there are {', '.join(ARGUMENTS)}")
+    return names
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_workload_arguments(parser)
+    parser.add_argument("-k", dest="ops", metavar="TEXT", type=_matching_ops, default="", help="only ops named so")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+
+
+@torch.inference_mode()
+def run(arguments: argparse.Namespace) -> int:
+    work = Workload(arguments)
+    rows = []
+    try:
+        bandwidth = copy_bytes_per_second(work.device)
+        for number, name in enumerate(arguments.ops, 1):
+            print(f"[{number}/{len(arguments.ops)}] {name}", file=sys.stderr, flush=True)
+            rows.append(_measure(name, work, bandwidth))
+    except torch.OutOfMemoryError:
+        print("comfy-kitchen bench: the GPU has too little free memory. Try a smaller --shape.", file=sys.stderr)
+        return 1
+    if arguments.json:
+        print(json.dumps({"workload": str(work), "copy_bytes_per_second": bandwidth, "ops": rows}, indent=2))
+        return 0
+    print(f"\n{work}\nThe limit is this device's copy bandwidth, {bandwidth / 1e9:,.0f} GB/s.\n")
+    print(f"{'op':27}{'time':>11}{'of limit':>10}{'plain PyTorch':>15}{'speed-up':>10}  served by")
+    for row in rows:
+        print(
+            f"{row['op']:27}{row['microseconds']:8.1f} us{row['share_of_limit']:10.0%}"
+            f"{row['plain_microseconds']:12.1f} us{row['speed_up']:9.2f}x  {row['served_by']}"
+        )
+    return 0
