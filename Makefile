@@ -1,0 +1,39 @@
+# Each target first sets up a virtual environment and installs the project in it.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch
+BIN := $(VENV)/bin
+
+# Without a GPU the kernels are only compiled and their bindings tested, so one architecture is enough.
+ifeq ($(shell command -v nvidia-smi),)
+export COMFY_CUDA_ARCHS ?= 89-real
+endif
+
+INSTALL := "$(BIN)/python" -m pip install --quiet --no-build-isolation --config-settings=build-dir=build/venv
+
+.PHONY: demo doctor bench test lint format
+
+demo doctor bench: $(VENV)/ready
+	$(INSTALL) .
+	"$(BIN)/comfy-kitchen" $@
+
+test: $(VENV)/ready
+	$(INSTALL) ".[test]"
+	"$(BIN)/python" -m pytest $(PYTEST_FLAGS)
+
+lint: $(VENV)/ready
+	$(INSTALL) ".[lint]"
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	find csrc -type f -exec "$(BIN)/clang-format" --dry-run --Werror {} +
+
+format: $(VENV)/ready
+	$(INSTALL) ".[lint]"
+	"$(BIN)/ruff" format .
+	find csrc -type f -exec "$(BIN)/clang-format" -i {} +
+
+$(VENV)/ready:
+	"$(PYTHON)" -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet "$(TORCH)" scikit-build-core "cmake>=3.26" ninja
+	touch "$@"
