@@ -40,9 +40,12 @@ class CustomOp:
         self._defaults = tuple(item.default_value for item in parsed.arguments)
         self.overload: Callable[..., Any] | None = None
 
+    def can_take(self, arguments: Sequence[Any]) -> bool:
+        return self.overload is not None and all(arguments[i] in _CODES for i in self._coded)
+
     def __call__(self, backend: str | None, arguments: Sequence[Any]) -> Any:
         assert self.overload is not None
-        coded = [_CODES.get(value, -1) if i in self._coded else value for i, value in enumerate(arguments)]
+        coded = [_CODES[value] if i in self._coded else value for i, value in enumerate(arguments)]
         return self.overload(*coded, backend)
 
     def register(self, run: Callable[..., Any], fake: Callable[..., Any], formula: Callable[..., Any] | None) -> None:
