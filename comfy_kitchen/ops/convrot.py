@@ -232,7 +232,7 @@ def _embedding(
     if kernels is None:
         decode_rows(None, *_gather(q, scale, indices, tiled), rows, group_size)
     else:
-        scale, indices = scale.to(q.device).contiguous(), indices.to(q.device).contiguous()
+        scale, indices = scale.to(q.device, torch.float32).contiguous(), indices.to(q.device).contiguous()
         kernels.decode_rows(
             q.contiguous() if tiled else with_packed_rows(q), False, tiled, scale, indices, group_size, rows
         )

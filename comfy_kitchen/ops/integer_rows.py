@@ -107,10 +107,10 @@ def decode_rows(
     kernels: Any, codes: Tensor, scale: Tensor, out: Tensor, group_size: int = 1, nibbles: bool = False
 ) -> None:
     """All three are matrices on one device, and `scale` broadcasts. A product with a finite scale saturates."""
+    scale = scale.float()
     if kernels is not None and group_size <= MAX_NATIVE_GROUP:
         kernels.decode_rows(with_packed_rows(codes), nibbles, False, scale.contiguous(), None, int(group_size), out)
         return
-    scale = scale.float()
     limit = torch.where(scale.isfinite(), scale.new_full((), torch.finfo(out.dtype).max), scale.abs())
     for block in row_blocks(out):
         rows, bound = unpack_nibbles(block.of(codes)) if nibbles else block.of(codes), block.of(limit)
