@@ -1,0 +1,103 @@
+// How W4A8 weights are stored. A thread handles a run of 16 columns of one row.
+#pragma once
+
+#include "core/divide.cuh"
+#include "core/rounding.cuh"
+
+namespace ck::w4a8 {
+
+constexpr int kRun = 16;
+constexpr float kLargestStep = 127.0f;
+using Run = Floats<kRun>;
+
+// The codes of a run, as they lie in the one or two planes of a row.
+template <int kBits>
+class Codes {
+ public:
+  static CK_DEVICE Codes load(const uint8_t* row, uint32_t runs, uint32_t run) {
+    Codes codes;
+    codes.low_ = Low::load(row + size_t{run} * Low::kBytes);
+    if constexpr (kHighBits > 0) codes.high_ = High::load(high_plane(row, runs, run));
+    return codes;
+  }
+
+  CK_DEVICE void store(uint8_t* row, uint32_t runs, uint32_t run) const {
+    low_.store(row + size_t{run} * Low::kBytes);
+    if constexpr (kHighBits > 0) high_.store(high_plane(row, runs, run));
+  }
+
+  CK_DEVICE uint32_t get(int i) const {
+    const uint32_t low = low_.words[i * kLowBits / 32] >> i * kLowBits % 32 & kLowMask;
+    return low | (high_.words[0] >> i * kHighBits & kHighMask) << kLowBits;
+  }
+
+  // Once for each column. Bits above the code's are ignored.
+  CK_DEVICE void set(int i, uint32_t code) {
+    low_.words[i * kLowBits / 32] |= (code & kLowMask) << i * kLowBits % 32;
+    high_.words[0] |= (code >> kLowBits & kHighMask) << i * kHighBits;
+  }
+
+ private:
+  static constexpr int kLowBits = kBits == 3 ? 2 : 4;
+  static constexpr int kHighBits = kBits - kLowBits;
+  static constexpr uint32_t kLowMask = (1u << kLowBits) - 1;
+  static constexpr uint32_t kHighMask = (1u << kHighBits) - 1;
+  using Low = Pack<uint8_t, kRun * kLowBits / 8>;
+  using High = Pack<uint8_t, kHighBits == 2 ? 4 : 2>;
+
+  template <class Byte>
+  static CK_DEVICE Byte* high_plane(Byte* row, uint32_t runs, uint32_t run) {
+    return row + size_t{runs} * Low::kBytes + size_t{run} * High::kBytes;
+  }
+
+  Low low_ = {};
+  High high_ = {};
+};
+
+// The factors s_rel, which are e4m3 or float32.
+struct GroupScales {
+  void* data;
+  bool is_fp8;
+
+  static CK_DEVICE uint32_t to_byte(float value) { return Format<Float8E4M3>::encode(value, 0.0f) & 0xffu; }
+  static CK_DEVICE float from_byte(uint32_t byte) { return Format<Float8E4M3>::decode(byte).x; }
+
+  CK_DEVICE float rounded(float value) const { return is_fp8 ? from_byte(to_byte(value)) : value; }
+
+  CK_DEVICE float load(int64_t index) const {
+    return is_fp8 ? from_byte(static_cast<const uint8_t*>(data)[index]) : static_cast<const float*>(data)[index];
+  }
+
+  CK_DEVICE void store(int64_t index, float value) const {
+    if (is_fp8) {
+      static_cast<uint8_t*>(data)[index] = static_cast<uint8_t>(to_byte(value));
+    } else {
+      static_cast<float*>(data)[index] = value;
+    }
+  }
+};
+
+// The tensors of a weight, all contiguous. `codebook` and `correction.data` may be null.
+struct Stored {
+  uint8_t* codes;
+  GroupScales s_rel;
+  float* s_channel;
+  const float* codebook;
+  AnyFloats correction;
+  uint32_t rows;
+  uint32_t runs;    // in a row
+  uint32_t groups;  // likewise
+  int group_size;
+  int bits;
+
+  CK_DEVICE uint8_t* row_codes(uint32_t row) const { return codes + int64_t{row} * runs * (kRun / 8 * bits); }
+  CK_DEVICE int64_t scale_index(uint32_t row, uint32_t group) const { return int64_t{row} * groups + group; }
+  CK_DEVICE int64_t correction_index(uint32_t row, uint32_t group) const { return int64_t{group} * rows + row; }
+};
+
+// What a level stands for in a group, in the INT8 steps of its row.
+CK_DEVICE float to_steps(float level, float s_rel) {
+  return nearest_within(level * s_rel, -kLargestStep, kLargestStep);
+}
+
+}  // namespace ck::w4a8
