@@ -1,7 +1,7 @@
-// INT8 quantization with one scale per row. The codes equal those of ops/int8.py bit for bit.
+// INT8 quantization with one scale per row. The codes equal those of ops/integer_rows.py bit for bit.
 #pragma once
 
-#include "core/random.cuh"
+#include "core/steps.cuh"
 #include "rowwise/skeleton.cuh"
 
 namespace ck::rowwise {
@@ -20,27 +20,19 @@ struct QuantizeInt8 {
     using T = typename Row::Element;
     constexpr int kWidth = Row::kWidth;
     const float peak = row.reduce(MaxMagnitude{}, [](float x) { return magnitude(x); });
-    const float scale = MaxMagnitude{}(peak / 127.0f, 1e-30f);
+    const float scale = scale_for(peak, 127.0f);
     if (row.is_first_thread()) scales[row.number] = scale;
 
-    // Stored checkpoints were made by dividing in T. A scale too small for T to hold stays in float32.
-    const bool divide_in_t = !kStochastic && scale >= Format<T>::kMinNormal;
-    const FloatDivisor step(divide_in_t ? round_to<T>(Floats<1>{scale})[0] : scale);
+    const FloatDivisor step(kStochastic ? scale : rounded_scale<T>(scale));
     const RowNoise noise(noise_key, row.number);
     int8_t* const target = codes + int64_t{row.number} * row.columns;
     row.for_each_chunk([&](typename Row::Chunk chunk) {
       const auto x = row.input(chunk);
-      auto steps = make_floats<kWidth>([&](int i) {
-        // No quotient of two bfloat16 lies close enough to a rounding boundary to need the correction.
-        return std::is_same_v<T, BFloat16> && !kStochastic ? step.estimate(x[i]) : step.divide(x[i]);
-      });
+      Floats<kWidth> steps;
       if constexpr (kStochastic) {
-        steps = make_floats<kWidth>([&](int i) {
-          const float below = floorf(steps[i]);
-          return noise.at(chunk.column + i) < steps[i] - below ? below + 1.0f : below;
-        });
+        steps = round_by_noise(make_floats<kWidth>([&](int i) { return step.divide(x[i]); }), noise, chunk.column);
       } else {
-        steps = round_to<T>(steps);
+        steps = steps_in<T>(x, step);
       }
       // No step is below -128. A row with NaN or infinity says so in its scale, and its codes are zero.
       const auto pack =
