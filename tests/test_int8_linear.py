@@ -49,6 +49,13 @@ def test_mm_int8_is_exact(target, sizes, first, second):
 
 @pytest.mark.parametrize("int_mm", [False, True])
 def test_mm_int8_with_and_without_int_mm_under_reduced_precision(target, monkeypatch, int_mm):
+    def strict_int_mm(a, b):
+        """Demands what cuBLAS does."""
+        assert a.shape[0] % 32 == b.shape[0] % 8 == b.shape[1] % 8 == a.data_ptr() % 16 == b.data_ptr() % 16 == 0
+        assert a.stride() == b.t().stride() == (a.shape[1], 1)
+        return (a.double() @ b.double()).int()
+
+    monkeypatch.setattr(torch, "_int_mm", strict_int_mm)
     monkeypatch.setattr(matmul, "has_int_mm", lambda device: int_mm)
     a, b = random_codes(target, 5, 3001).clamp_(100, 127), random_codes(target, 3001, 7).clamp_(100, 127)
     with torch.autocast(target.device, torch.bfloat16):

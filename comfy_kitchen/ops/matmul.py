@@ -30,7 +30,7 @@ ROW_MULTIPLE, COLUMN_MULTIPLE = 32, 16
 
 @functools.cache
 def has_int_mm(device: torch.device) -> bool:
-    """Not on the CPU, where it is a scalar loop on many processors."""
+    """Not on the CPU, where it is a scalar loop or saturates on many processors."""
     if device.type != "cuda":
         return False
     if sys.platform == "win32" if torch.version.hip else torch.cuda.get_device_capability(device) < (7, 5):

@@ -16,7 +16,7 @@ def require_rotation_group(name: str, group_size: int, columns: int) -> None:
 def rotate(x: Tensor, group_size: int) -> Tensor:
     """Float32, with the bits of csrc/core/rotation.cuh. A matrix product would depend on autocast and TF32."""
     # Scaled first, a partial sum overflows only if a result does.
-    runs = x.float().reshape(-1, group_size) * group_size**-0.5
+    runs: Tensor = x.float().reshape(-1, group_size) * group_size**-0.5
     size = 1
     while size < group_size:
         # Mixes the lowest base-4 digit of the column and makes it the highest, so the last stage restores the order.
