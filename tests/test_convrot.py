@@ -129,6 +129,13 @@ def test_the_whole_range_survives_a_round_trip(target, bits, dtype, size):
 
 
 @BITS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rotation_beyond_float32_saturates(target, bits, dtype):
+    weight = (torch.randn(4, 512).sign() * 2e38).to(target.device, dtype)
+    assert relative_error(round_trip(target, bits, weight), weight) < 0.3
+
+
+@BITS
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_non_finite_value_spoils_its_whole_row_and_no_other(target, bits, bad):
     weight = target.randn(3, 1280)

@@ -20,7 +20,7 @@ from comfy_kitchen.ops.integer_rows import (
     quantized_rows_like,
 )
 from comfy_kitchen.ops.layer import float_linear
-from comfy_kitchen.ops.rotation import require_rotation_group, rotate
+from comfy_kitchen.ops.rotation import require_rotation_group, rotate, rotate_saturating
 from comfy_kitchen.ops.rows import new_like, row_blocks, with_packed_rows
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, require_broadcast, require_shape, row_limits_rule
@@ -67,10 +67,9 @@ def _check_weight(weight: Tensor, group_size: int, seed: int | None = None) -> N
 
 
 def _rotate_eager(weight: Tensor, group_size: int) -> Tensor:
-    out, limit = new_like(weight), torch.finfo(weight.dtype).max
+    out = new_like(weight)
     for block in row_blocks(out):
-        exact = rotate(block.of(weight), group_size)
-        block.of(out).copy_(torch.where(exact.isinf(), exact, exact.clamp(-limit, limit)))
+        block.of(out).copy_(rotate_saturating(block.of(weight), group_size, weight.dtype))
     return out
 
 

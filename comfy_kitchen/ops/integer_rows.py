@@ -14,7 +14,7 @@ from torch import Tensor
 
 from comfy_kitchen.ops.nibbles import pack_nibbles, unpack_nibbles
 from comfy_kitchen.ops.noise import noise_key, round_stochastically
-from comfy_kitchen.ops.rotation import rotate
+from comfy_kitchen.ops.rotation import rotate, rotate_saturating
 from comfy_kitchen.ops.rows import row_blocks, with_packed_rows
 
 MIN_SCALE = 1e-30
@@ -82,7 +82,7 @@ def quantize_rows(
 ) -> tuple[Tensor, Tensor]:
     """Codes, and float32 scales shaped (..., 1). Rotated rows come as a matrix, and only they may have 4 bits."""
     if kernels is None or group_size > MAX_NATIVE_GROUP:
-        rotation = partial(rotate, group_size=group_size) if group_size > 1 else None
+        rotation = partial(rotate_saturating, group_size=group_size) if group_size > 1 else None
         return quantize_transformed_rows(x, rotation, seed, bits, nibbles)
     codes, scales = results = quantized_rows_like(x, nibbles)
     if x.ndim == 0:

@@ -28,6 +28,13 @@ def rotate(x: Tensor, group_size: int) -> Tensor:
     return runs.view(x.shape)
 
 
+def rotate_saturating(x: Tensor, group_size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """`rotate`, with the results of finite input kept within the range of `dtype`."""
+    gain = group_size**0.5
+    reduced, limit = rotate(x.float() / gain, group_size), torch.finfo(dtype).max / gain
+    return torch.where(reduced.isinf(), reduced, reduced.clamp(-limit, limit)).mul_(gain)
+
+
 def hadamard(size: int, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32) -> Tensor:
     """The matrix by which `rotate` multiplies."""
     require_rotation_group("size", size, size)

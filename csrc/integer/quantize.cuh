@@ -110,7 +110,11 @@ CK_DEVICE void store_codes(const RotatedParams& params, const Place& place, cons
   const RowNoise noise(params.noise_key, place.row);
   const auto codes = Runs<int8_t>::make([&](int run) {
     Run steps = run_of(x, run);
-    if (row.fits) steps = round_to<T>(steps);
+    if (row.fits) {
+      steps = round_to<T>(steps);
+    } else {
+      steps = make_floats<kRun>([&](int i) { return fminf(fmaxf(steps[i], -FLT_MAX), FLT_MAX); });
+    }
     if (params.stochastic) {
       steps = make_floats<kRun>([&](int i) { return step.divide(steps[i]); });
       steps = round_by_noise(steps, noise, place.column + run * kRunGap);
@@ -139,6 +143,9 @@ __global__ void __launch_bounds__(kMaxRowThreads) quantize_rotated_kernel(Rotate
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool exists = number < params.rows;
   const int last = kUsual ? 0 : (params.grid.columns - 1) / kSpan;
+  // Values stay smaller by the most that a rotation can grow them, so that none overflows before the peak is known.
+  const float factor = rotation_factor(params.group_size), gain = std::is_same_v<T, Float16> ? 1.0f : 1.0f / factor;
+  const float shrink = factor / gain;
   float peak = 0.0f;
   RowScale<T> row = {};
 #pragma unroll 1
@@ -146,13 +153,15 @@ __global__ void __launch_bounds__(kMaxRowThreads) quantize_rotated_kernel(Rotate
     const int column = (turn <= last ? turn : 2 * last - turn) * kSpan + first_column(threadIdx.x);
     const Place place = exists ? Place{number, column, params.grid.columns - column} : Place{0, 0, 0};
     Values x = params.load<T>(place).decode();
-    rotate<kValues, kRun>(x, params.group_size);
+    x = make_floats<kValues>([&](int i) { return x[i] * shrink; });
+    rotate_unscaled<kValues, kRun>(x, params.group_size);
     if (turn <= last) peak = MaxMagnitude{}(peak, peak_of(x));
     if (turn == last) {
-      row = RowScale<T>::of(RowReducer{}(peak, MaxMagnitude{}), params.four_bits);
+      peak = RowReducer{}(peak, MaxMagnitude{});
+      row = RowScale<T>::of(peak <= FLT_MAX ? fminf(peak * gain, FLT_MAX) : peak, params.four_bits);
       if (exists && threadIdx.x == 0) params.scales[number] = row.scale;
     }
-    if (turn >= last) store_codes(params, place, x, row);
+    if (turn >= last) store_codes(params, place, make_floats<kValues>([&](int i) { return x[i] * gain; }), row);
   }
 }
 
