@@ -18,6 +18,7 @@ from comfy_kitchen.tensor.parts import decode_bank, register_row_access, registe
 from comfy_kitchen.tensor.products import register_two_sided
 from comfy_kitchen.tensor.quantized import QuantizedTensor, aten
 from comfy_kitchen.tensor.scales import Scale, tensor_scale
+from comfy_kitchen.tensor.stochastic import fp8_encoder, is_seed, round_again
 
 
 class TensorCoreFP8Layout(QuantizedLayout):
@@ -30,13 +31,21 @@ class TensorCoreFP8Layout(QuantizedLayout):
 
     @classmethod
     def quantize(
-        cls, tensor: Tensor, scale: Scale = None, dtype: torch.dtype = torch.float8_e4m3fn, **kwargs: Any
+        cls,
+        tensor: Tensor,
+        scale: Scale = None,
+        dtype: torch.dtype = torch.float8_e4m3fn,
+        stochastic_rounding: int | None = 0,
+        **kwargs: Any,
     ) -> tuple[Tensor, Params]:
         if dtype not in FP8:
             raise ValueError(f"dtype: must be torch.float8_e4m3fn or torch.float8_e5m2, not {dtype}")
         scale = tensor_scale(tensor, scale, torch.finfo(dtype).max)
-        params = cls.Params(scale=scale, orig_dtype=tensor.dtype, orig_shape=tuple(tensor.shape))
-        return quantize_per_tensor_fp8(tensor, scale, dtype), params
+        qdata = quantize_per_tensor_fp8(tensor, scale, dtype)
+        if is_seed(stochastic_rounding):
+            scales = scale.reshape(1, 1).expand(tensor.numel(), 1)
+            round_again(qdata.view(-1, 1), tensor.reshape(-1, 1), scales, 1, fp8_encoder(dtype), stochastic_rounding)
+        return qdata, cls.Params(scale=scale, orig_dtype=tensor.dtype, orig_shape=tuple(tensor.shape))
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:

@@ -7,14 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from comfy_kitchen.float_utils import F4_E2M1_MAX, F8_E4M3_MAX, TILE_ROWS
+from comfy_kitchen.float_utils import F4_E2M1_MAX, F8_E4M3_MAX, TILE_ROWS, from_blocked
 from comfy_kitchen.ops import dequantize_nvfp4, quantize_nvfp4, scaled_mm_nvfp4
+from comfy_kitchen.ops.float8 import decode_float8
 from comfy_kitchen.tensor.blocks import BlockScaledLayout, register_block_product
 from comfy_kitchen.tensor.layout import register_layout_class
 from comfy_kitchen.tensor.params import BuiltinParams
 from comfy_kitchen.tensor.parts import decode_bank, register_row_access
 from comfy_kitchen.tensor.quantized import QuantizedTensor
 from comfy_kitchen.tensor.scales import Scale, tensor_scale
+from comfy_kitchen.tensor.stochastic import encode_e2m1, is_seed, round_again
 
 
 class TensorCoreNVFP4Layout(BlockScaledLayout):
@@ -30,11 +32,16 @@ class TensorCoreNVFP4Layout(BlockScaledLayout):
             self._keep_scale_in_float32()
 
     @classmethod
-    def quantize(cls, tensor: Tensor, scale: Scale = None, **kwargs: Any) -> tuple[Tensor, Params]:
+    def quantize(
+        cls, tensor: Tensor, scale: Scale = None, stochastic_rounding: int | None = 0, **kwargs: Any
+    ) -> tuple[Tensor, Params]:
         shape = tuple(tensor.shape)
         needs_padding = cls.get_padded_shape(shape) != shape
         scale = tensor_scale(tensor, scale, F8_E4M3_MAX * F4_E2M1_MAX)
         qdata, block_scale = quantize_nvfp4(tensor, scale, pad_16x=needs_padding)
+        if is_seed(stochastic_rounding):
+            scales = decode_float8(from_blocked(block_scale, len(qdata), qdata.shape[1] * 2 // cls._BLOCK)) * scale
+            round_again(qdata, tensor, scales, cls._BLOCK, encode_e2m1, stochastic_rounding)
         return qdata, cls.Params(scale=scale, orig_dtype=tensor.dtype, orig_shape=shape, block_scale=block_scale)
 
     @classmethod

@@ -23,7 +23,9 @@ class BaseLayoutParams:
     orig_shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        self._validate_tensor_fields()
+        # torch.compile builds the object a second time, from placeholders that have no shape or dtype.
+        if not isinstance(self.scale, torch.fx.Proxy):
+            self._validate_tensor_fields()
 
     def _tensor_fields(self) -> list[str]:
         return ["scale"]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from comfy_kitchen._version import __version__
 from comfy_kitchen.runtime.dtypes import FLOATS
 from comfy_kitchen.tensor.layout import QuantizedLayout, find_layout_op, get_layout_class, layout_name
 from comfy_kitchen.tensor.params import field_values
@@ -27,6 +29,7 @@ _SHAPE_ONLY = {
     *(aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
     *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
 }
+_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 _torch_data: Any = torch._C.TensorBase.data
 
 
@@ -206,6 +209,9 @@ class QuantizedTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], dict[str, Any]]:
         values = field_values(self._params)
+        if any(isinstance(extent, torch.SymInt) for extent in values["orig_shape"]):
+            # A compiled graph reuses this context for every size that it serves.
+            values["orig_shape"] = None
         tensor_fields = {name: _PARAM_PREFIX + name for name, value in values.items() if isinstance(value, Tensor)}
         return ["_qdata", *tensor_fields.values()], {
             "layout_cls": self._layout_cls,
@@ -214,12 +220,22 @@ class QuantizedTensor(Tensor):
             "non_tensor_fields": {name: value for name, value in values.items() if name not in tensor_fields},
         }
 
+    def _stable_hash_for_caching(self) -> str:
+        """Part of the key of torch's on-disk graphs, whose content depends on the layout's code as well."""
+        names, context = self.__tensor_flatten__()
+        parts = [getattr(self, name) for name in names]
+        facts = [(part.shape, part.stride(), part.dtype, part.device, part.requires_grad) for part in (self, *parts)]
+        return hashlib.sha256(repr((__version__, self.layout_cls, context, facts)).encode()).hexdigest()
+
     @staticmethod
     def __tensor_unflatten__(
         inner_tensors: Mapping[str, Tensor], ctx: Mapping[str, Any], outer_size: Any, outer_stride: Any
     ) -> QuantizedTensor:
         tensors = {name: inner_tensors[attribute] for name, attribute in ctx["tensor_fields"].items()}
-        params = ctx["params_class"](**ctx["non_tensor_fields"], **tensors)
+        values = dict(ctx["non_tensor_fields"])
+        if values["orig_shape"] is None:
+            values["orig_shape"] = tuple(outer_size)
+        params = ctx["params_class"](**values, **tensors)
         return QuantizedTensor(inner_tensors["_qdata"], ctx["layout_cls"], params)
 
     @classmethod
@@ -228,7 +244,7 @@ class QuantizedTensor(Tensor):
 
 
 def serve_views_in_any_mode(serve: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-    if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference() and not _composite(func):
+    if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference() and not is_composite(func):
         # Torch gives a view the version counter of its base, which an inference tensor cannot take.
         with torch.inference_mode(False), torch.no_grad():
             return serve(func, args, kwargs)
@@ -267,8 +283,8 @@ def _flat(values: Sequence[Any]) -> Iterator[Any]:
         yield from value if isinstance(value, list | tuple) else (value,)
 
 
-def _composite(func: Any) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+def is_composite(func: Any) -> bool:
+    return func.namespace == "aten" and _has_kernel(func.name(), "CompositeImplicitAutograd")
 
 
 def _refuse_write(what: str) -> NoReturn:
@@ -308,7 +324,7 @@ def _dispatch(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
                 return handler(args[0], args, kwargs)
             break
     # Inference mode delivers these whole. Taking them apart as torch does elsewhere gives the same result in any mode.
-    if func.namespace == "aten" and _composite(func):
+    if is_composite(func):
         refuse_writes(func, args, kwargs, QuantizedTensor)
         return func.decompose(*args, **kwargs)
     return run_decoded(func, args, kwargs)

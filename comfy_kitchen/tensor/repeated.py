@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, refuse_writes, run_decoded, serve_views_in_any_mode
+from comfy_kitchen.tensor.quantized import (
+    QuantizedTensor,
+    aten,
+    is_composite,
+    refuse_writes,
+    run_decoded,
+    serve_views_in_any_mode,
+)
 
 
 class RepeatedMatrix(Tensor):
@@ -61,6 +68,8 @@ def expand(tensor: QuantizedTensor, args: Sequence[Any], kwargs: Mapping[str, An
 
 def _dispatch(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     refuse_writes(func, args, kwargs, RepeatedMatrix)
+    if is_composite(func):
+        return func.decompose(*args, **kwargs)
     first = args[0]
     if isinstance(first, RepeatedMatrix):
         if func is aten.detach.default:
