@@ -208,7 +208,8 @@ def _linear(kernels: Any, x: Tensor, *arguments: Any) -> Tensor:
         return run_int8_linear(kernels, x, steps, scales, bias, out_dtype, True, stored.convrot_groupsize, *options)
     # Float16 has too little range for sums that go on into a wider dtype.
     widens = x.dtype == torch.float16 and out_dtype != x.dtype
-    x = activate(x.float() if widens else x, *options[:3], kernels)
+    act, act_weight, act_eps = options[:3]
+    x = activate(x.float() if widens else x, act, act_weight, act_eps, kernels)
     y = float_linear(x, stored.to_floats(kernels, x.dtype), bias)
     return add_residual(y if y.dtype == out_dtype else saturate(y.float(), out_dtype), *options[3:]).contiguous()
 

@@ -36,7 +36,7 @@ class Encoded:
 
 def rotated_groups(weight: Tensor, group_size: int, convrot_groupsize: int) -> Tensor:
     rotated = round_in_range(rotate(weight, convrot_groupsize), weight.dtype)
-    return rotated.unflatten(1, (-1, group_size))
+    return torch.unflatten(rotated, 1, (-1, group_size))
 
 
 def _divide(values: Tensor, divisor: float) -> Tensor:

@@ -67,7 +67,8 @@ def unpack_planes(qdata: Tensor, bits: int) -> Tensor:
         (plane.unsqueeze(-1) >> _shifts(width, qdata.device)).flatten(1) & (2**width - 1)
         for plane, width in zip(planes, widths, strict=True)
     )
-    return low | high[0] << widths[0] if high else low
+    codes: Tensor = low | high[0] << widths[0] if high else low
+    return codes
 
 
 def scales_as_floats(s_rel: Tensor) -> Tensor:

@@ -9,9 +9,22 @@ namespace ck {
 // the rounding and conversion instructions.
 constexpr float kIntegerRounder = 0x1.8p23f;
 
-// NaN gives `least`.
+CK_DEVICE float nearest_integer(float value) { return (value + kIntegerRounder) - kIntegerRounder; }
+
+// From -limit to limit, one of which NaN becomes.
+CK_DEVICE float clamp_magnitude(float value, float limit) {
+#if CK_CUDA_ARCH >= 860
+  asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+#else
+  return fminf(fmaxf(value, -limit), limit);
+#endif
+}
+
+CK_DEVICE float nearest_within(float value, float limit) { return nearest_integer(clamp_magnitude(value, limit)); }
+
 CK_DEVICE float nearest_within(float value, float least, float most) {
-  return (fminf(fmaxf(value, least), most) + kIntegerRounder) - kIntegerRounder;
+  return nearest_integer(fminf(fmaxf(value, least), most));
 }
 
 // The low 22 bits are those of the integer, in two's complement.
@@ -20,28 +33,29 @@ CK_DEVICE uint32_t integer_bits(float whole) { return __float_as_uint(whole + kI
 // A product that is rounded on its own, where a compiler would fuse it with the next sum.
 CK_DEVICE float unfused_product(float a, float b) { return fmaf(a, b, 0.0f); }
 
-// One test for a whole run keeps the rare cases below off the usual path.
-template <class T, int N>
-CK_DEVICE bool any_beyond(const Floats<N>& values) {
-  if constexpr (std::is_same_v<T, float>) return false;
+// Passes over NaN.
+template <int N>
+CK_DEVICE float peak_of(const Floats<N>& values) {
   float peak = 0.0f;
 #pragma unroll
   for (int i = 0; i < N; ++i) peak = fmaxf(peak, fabsf(values[i]));
-  return peak > Format<T>::kMax;
+  return peak;
 }
+
+// Both take a bound on the magnitudes, so that one test keeps the rare case off the usual path.
 
 // For an intermediate result: what T cannot hold stays as it is.
 template <class T, int N>
-CK_DEVICE Floats<N> round_in_range(const Floats<N>& values) {
+CK_DEVICE Floats<N> round_in_range(const Floats<N>& values, float bound) {
   const Floats<N> rounded = round_to<T>(values);
-  if (!any_beyond<T>(values)) return rounded;
+  if (std::is_same_v<T, float> || bound <= Format<T>::kMax) return rounded;
   return make_floats<N>([&](int i) { return fabsf(values[i]) > Format<T>::kMax ? values[i] : rounded[i]; });
 }
 
 // For a final result: finite values are brought into the range of T.
 template <class T, int N>
-CK_DEVICE Floats<N> saturate(const Floats<N>& values) {
-  if (!any_beyond<T>(values)) return values;
+CK_DEVICE Floats<N> saturate(const Floats<N>& values, float bound) {
+  if (std::is_same_v<T, float> || bound <= Format<T>::kMax) return values;
   return make_floats<N>([&](int i) {
     const float size = fabsf(values[i]);
     return size > Format<T>::kMax && size <= FLT_MAX ? copysignf(Format<T>::kMax, values[i]) : values[i];

@@ -39,6 +39,16 @@ struct DecodeParams {
   int64_t out_stride;
 };
 
+// The unsigned nibbles of a word, less `middle`. Masked into a power of two whose last place it lands on, a nibble
+// reads as that much more.
+CK_DEVICE Floats<kWidth> levels_of(uint32_t word, float middle) {
+  return make_floats<kWidth>([&](int i) {
+    const int shift = 4 * (i % 4);
+    const uint32_t power = (127u + 23 - shift) << 23;
+    return __uint_as_float(((i < 4 ? word : word >> 16) & 0xfu << shift) | power) - (__uint_as_float(power) + middle);
+  });
+}
+
 template <class T, Term kTerm>
 __global__ void __launch_bounds__(kStripThreads) decode_kernel(const DecodeParams params) {
   const Strips::Corner corner = params.strips.of_this_thread();
@@ -68,23 +78,24 @@ __global__ void __launch_bounds__(kStripThreads) decode_kernel(const DecodeParam
     reciprocals = make_floats<kWidth>([&](int i) { return 1.0f / smooth[i]; });
   }
 
-  // A nibble in the low bits of 2^23 reads as that much more.
-  const float origin = 0x1p23f + params.middle;
+  // Above the largest code, with room for rounding.
+  const float growth = kTerm == Term::kSmooth ? 16.0f * peak_of(reciprocals) : 16.0f;
   T* const out = static_cast<T*>(params.out) + top * params.out_stride + column;
 #pragma unroll
   for (uint32_t row = 0; row < kStripRows; ++row) {
     const float scale = scales[row].decode()[0];
-    const uint32_t word = words[row];
-    auto values = make_floats<kWidth>(
-        [&](int i) { return unfused_product(__uint_as_float((word >> 4 * i & 0xfu) | 0x4b000000u) - origin, scale); });
+    const auto levels = levels_of(words[row], params.middle);
+    auto values = make_floats<kWidth>([&](int i) { return unfused_product(levels[i], scale); });
+    float bound = growth * fabsf(scale);
     if constexpr (kTerm == Term::kZeros) {
-      const auto rounded = round_in_range<T>(values);
       const float zero = zeros[row].decode()[0];
+      bound += fabsf(zero);
+      const auto rounded = round_in_range<T>(values, bound);
       values = make_floats<kWidth>([&](int i) { return rounded[i] + zero; });
     } else if constexpr (kTerm == Term::kSmooth) {
       values = make_floats<kWidth>([&](int i) { return values[i] * reciprocals[i]; });
     }
-    if (top + row < params.rows) store_floats(out + row * params.out_stride, saturate<T>(values));
+    if (top + row < params.rows) store_floats(out + row * params.out_stride, saturate<T>(values, bound));
   }
 }
 

@@ -26,6 +26,17 @@ CK_DEVICE float group_scale(float peak, float most_code) {
   return peak <= FLT_MAX ? scale : __uint_as_float(0x7fc00000u);
 }
 
+// Made unsigned, the codes add up to the word without masks: the rounder's own bits come to a constant.
+CK_DEVICE uint32_t pack_codes(const Floats<kWidth>& steps, float least, float most) {
+  constexpr uint32_t kEveryNibble = 0x11111111u;
+  const uint32_t lift = least < 0.0f ? 8 : 0;
+  const float rounder = kIntegerRounder + lift;
+  uint32_t word = 0u - integer_bits(0.0f) * kEveryNibble;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) word += __float_as_uint(fminf(fmaxf(steps[i], least), most) + rounder) << 4 * i;
+  return word ^ lift * kEveryNibble;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kStripThreads) quantize_kernel(const QuantizeParams params) {
   constexpr int kGroupLanes = kSvdquantGroup / kWidth;
@@ -48,19 +59,17 @@ __global__ void __launch_bounds__(kStripThreads) quantize_kernel(const QuantizeP
 #pragma unroll
   for (uint32_t row = 0; row < kStripRows; ++row) {
     const auto x = packs[row].decode();
-    const auto z = round_in_range<T>(make_floats<kWidth>([&](int i) { return FloatDivisor(smooth[i]).divide(x[i]); }));
+    const auto exact = make_floats<kWidth>([&](int i) { return FloatDivisor(smooth[i]).divide(x[i]); });
     float peak = 0.0f;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) peak = MaxMagnitude{}(peak, magnitude(z[i]));
-    const float scale = group_scale<T>(reduce_lanes(peak, kGroupLanes, MaxMagnitude{}), params.most_code);
+    for (int i = 0; i < kWidth; ++i) peak = MaxMagnitude{}(peak, magnitude(exact[i]));
+    peak = reduce_lanes(peak, kGroupLanes, MaxMagnitude{});
+    const auto z = round_in_range<T>(exact, peak);
+    const float scale = group_scale<T>(round_in_range<T>(Floats<1>{peak}, peak)[0], params.most_code);
 
     const FloatDivisor step(scale);
     const auto steps = round_to<T>(make_floats<kWidth>([&](int i) { return step.divide(z[i]); }));
-    uint32_t word = 0;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      word |= (integer_bits(fminf(fmaxf(steps[i], params.least_code), params.most_code)) & 0xfu) << 4 * i;
-    }
+    const uint32_t word = pack_codes(steps, params.least_code, params.most_code);
     const bool is_padding = top + row >= params.rows;
     if (row == own_row && !is_padding) own_scale = scale;
     if (in_row && top + row < params.padded_rows) {

@@ -18,9 +18,12 @@ struct DecodeLaunch {
     const DecodeParams params{weight, IndexDivisor(weight.runs), runs_per_group, rotation, out.data};
     const auto start = [&](auto element) {
       using Out = decltype(element);
-      void (*const by_bits[])(DecodeParams) = {decode_kernel<3, Out>, decode_kernel<4, Out>, decode_kernel<5, Out>,
-                                               decode_kernel<6, Out>};
-      launch(by_bits[weight.bits - 3], ceil_div(out.numel() / kRun, kDecodeThreads), kDecodeThreads, stream, params);
+      void (*const by_bits[])(DecodeParams) = {decode_kernel<3, 1, Out>, decode_kernel<4, 1, Out>,
+                                               decode_kernel<5, 1, Out>, decode_kernel<6, 1, Out>};
+      void (*kernel)(DecodeParams) = by_bits[weight.bits - 3];
+      if (weight.group_size < kRun) kernel = decode_kernel<4, 4, Out>;
+      const int64_t threads = ceil_div(weight.rows, kRowsPerThread) * weight.runs;
+      launch(kernel, ceil_div(threads, kDecodeThreads), kDecodeThreads, stream, params);
     };
     out.dtype == DType::kInt8 ? start(int8_t{}) : with_float_type(out.dtype, start);
   }

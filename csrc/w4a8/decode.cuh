@@ -6,7 +6,9 @@
 
 namespace ck::w4a8 {
 
-constexpr int kDecodeThreads = 256;
+constexpr int kDecodeThreads = 128;
+// A thread takes the same run of several rows, which share its index arithmetic and keep its loads in flight together.
+constexpr int kRowsPerThread = 4;
 
 struct DecodeParams {
   Stored weight;
@@ -16,30 +18,52 @@ struct DecodeParams {
   void* out;
 };
 
-// For fewer than 2^31 runs. INT8 has no NaN, so there a NaN factor is reported by writing it over the row's s_channel.
-template <int kBits, class Out>
-__global__ void __launch_bounds__(kDecodeThreads) decode_kernel(const DecodeParams params) {
-  constexpr int kQuads = kRun / 4;
+// `steps` are not rounded yet. All lanes of the warp take part.
+template <class T, int kGroups>
+CK_DEVICE Run to_weights(const Run& steps, float s_channel, bool corrected, const Floats<kGroups>& offsets,
+                         int rotation) {
+  // The rotation makes no value more than 16 times as large; the rest is room for rounding.
+  constexpr float kGrowth = 17.0f;
+  float bound = kGrowth * kLargestStep * fabsf(s_channel);
+  Run values = make_floats<kRun>([&](int i) { return unfused_product(nearest_integer(steps[i]), s_channel); });
+  if (corrected) values = make_floats<kRun>([&](int i) { return values[i] + offsets[i * kGroups / kRun]; });
+  values = round_in_range<T>(values, bound + peak_of(offsets));
+  rotate(values, rotation);
+  // The bound knows nothing of the other lanes' offsets.
+  if (corrected) bound = peak_of(values);
+  return saturate<T>(values, bound);
+}
+
+// For fewer than 2^31 runs. A run has kGroups factors: 1, or 4 for groups of 4 and 8 columns.
+// INT8 has no NaN, so there a NaN factor is reported by writing it over the row's s_channel.
+template <int kBits, int kGroups, class Out>
+__global__ void __launch_bounds__(kDecodeThreads, 4) decode_kernel(const DecodeParams params) {
   constexpr bool kToSteps = std::is_same_v<Out, int8_t>;
   const Stored& weight = params.weight;
-  const uint32_t index = blockIdx.x * kDecodeThreads + threadIdx.x;
-  // Threads past the end decode the first run, since the rotation needs whole warps.
-  const bool exists = index < weight.rows * weight.runs;
-  uint32_t row = exists ? index : 0;
-  const uint32_t run = params.runs_per_row.split(row);
-  const auto codes = Codes<kBits>::load(weight.row_codes(row), weight.runs, run);
-
-  const auto per_quad = [&](auto of_group) {
-    if (kBits == 4 && weight.group_size < kRun) {
-      return make_floats<kQuads>([&](int quad) { return of_group((run * kQuads + quad) >> (weight.group_size / 8)); });
-    }
-    uint32_t group = run;
-    params.runs_per_group.split(group);
-    const float value = of_group(group);
-    return make_floats<kQuads>([&](int) { return value; });
+  uint32_t top = blockIdx.x * kDecodeThreads + threadIdx.x;
+  const uint32_t run = params.runs_per_row.split(top);
+  top *= kRowsPerThread;
+  // Rows past the end decode the last one, since the rotation needs whole warps.
+  const auto row_at = [&](int step) { return min(top + step, weight.rows - 1); };
+  uint32_t wide_group = run;
+  params.runs_per_group.split(wide_group);
+  const auto group_at = [&](int part) {
+    return kGroups == 1 ? wide_group : (run * kGroups + part) >> (weight.group_size / 8);
   };
-  const auto s_rel = per_quad([&](uint32_t group) { return weight.s_rel.load(weight.scale_index(row, group)); });
-  float s_channel = kToSteps ? 0.0f : weight.s_channel[row];
+
+  Codes<kBits> codes[kRowsPerThread];
+  uint32_t factors[kRowsPerThread][kGroups];
+  float s_channels[kRowsPerThread];
+#pragma unroll
+  for (int step = 0; step < kRowsPerThread; ++step) {
+    const uint32_t row = row_at(step);
+    codes[step] = Codes<kBits>::load(weight.row_codes(row), weight.runs, run);
+    s_channels[step] = kToSteps ? 0.0f : weight.s_channel[row];
+#pragma unroll
+    for (int part = 0; part < kGroups; ++part) {
+      factors[step][part] = weight.s_rel.load_bits(weight.scale_index(row, group_at(part)));
+    }
+  }
 
   __shared__ float levels[1 << kBits];
   if (threadIdx.x < (1 << kBits)) {
@@ -48,23 +72,29 @@ __global__ void __launch_bounds__(kDecodeThreads) decode_kernel(const DecodePara
   }
   __syncthreads();
 
-  Run values = make_floats<kRun>([&](int i) { return to_steps(levels[codes.get(i)], s_rel[i / 4]); });
-  const float any_nan = fabsf(s_rel[0]) + fabsf(s_rel[1]) + fabsf(s_rel[2]) + fabsf(s_rel[3]);
-  if constexpr (kToSteps) {
-    if (any_nan != any_nan) weight.s_channel[row] = any_nan;
-  } else {
-    if (any_nan != any_nan) s_channel = any_nan;
-    values = make_floats<kRun>([&](int i) { return unfused_product(values[i], s_channel); });
-    if (kBits == 4 && weight.correction.data) {
-      const auto offsets =
-          per_quad([&](uint32_t group) { return weight.correction.at(weight.correction_index(row, group)); });
-      values = make_floats<kRun>([&](int i) { return values[i] + offsets[i / 4]; });
+#pragma unroll
+  for (int step = 0; step < kRowsPerThread; ++step) {
+    const uint32_t row = row_at(step);
+    const auto s_rel = make_floats<kGroups>([&](int part) { return weight.s_rel.from_bits(factors[step][part]); });
+    float s_channel = s_channels[step];
+#pragma unroll
+    for (int part = 0; part < kGroups; ++part) s_channel = s_rel[part] == s_rel[part] ? s_channel : s_rel[part];
+    // Storing them as INT8 rounds the steps.
+    Run values = make_floats<kRun>(
+        [&](int i) { return clamp_magnitude(levels[codes[step].get(i)] * s_rel[i * kGroups / kRun], kLargestStep); });
+    if constexpr (kToSteps) {
+      if (s_channel != s_channel) weight.s_channel[row] = s_channel;
+    } else {
+      const bool corrected = kBits == 4 && weight.correction.data;
+      const auto offsets = make_floats<kGroups>([&](int part) {
+        return corrected ? weight.correction.at(weight.correction_index(row, group_at(part))) : 0.0f;
+      });
+      values = to_weights<Out>(values, s_channel, corrected, offsets, params.rotation);
     }
-    values = round_in_range<Out>(values);
-    rotate(values, params.rotation);
-    values = saturate<Out>(values);
+    if (top + step < weight.rows) {
+      store_floats(static_cast<Out*>(params.out) + (int64_t{row} * weight.runs + run) * kRun, values);
+    }
   }
-  if (exists) store_floats(static_cast<Out*>(params.out) + int64_t{index} * kRun, values);
 }
 
 }  // namespace ck::w4a8

@@ -25,7 +25,7 @@ template <class T>
 CK_DEVICE Run rotated_run(const void* weight, int64_t offset, bool exists, int rotation) {
   Run values = exists ? load_floats<kRun>(static_cast<const T*>(weight) + offset) : Run{};
   rotate(values, rotation);
-  return round_in_range<T>(values);
+  return round_in_range<T>(values, peak_of(values));
 }
 
 // Hands `body` each run of the block's row. The lanes of the last warp that lie past the row get zeros.

@@ -64,9 +64,11 @@ struct GroupScales {
 
   CK_DEVICE float rounded(float value) const { return is_fp8 ? from_byte(to_byte(value)) : value; }
 
-  CK_DEVICE float load(int64_t index) const {
-    return is_fp8 ? from_byte(static_cast<const uint8_t*>(data)[index]) : static_cast<const float*>(data)[index];
+  // Two steps, so that several loads can be in flight.
+  CK_DEVICE uint32_t load_bits(int64_t index) const {
+    return is_fp8 ? static_cast<const uint8_t*>(data)[index] : static_cast<const uint32_t*>(data)[index];
   }
+  CK_DEVICE float from_bits(uint32_t bits) const { return is_fp8 ? from_byte(bits) : __uint_as_float(bits); }
 
   CK_DEVICE void store(int64_t index, float value) const {
     if (is_fp8) {
@@ -96,8 +98,6 @@ struct Stored {
 };
 
 // What a level stands for in a group, in the INT8 steps of its row.
-CK_DEVICE float to_steps(float level, float s_rel) {
-  return nearest_within(level * s_rel, -kLargestStep, kLargestStep);
-}
+CK_DEVICE float to_steps(float level, float s_rel) { return nearest_within(level * s_rel, kLargestStep); }
 
 }  // namespace ck::w4a8

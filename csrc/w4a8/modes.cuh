@@ -206,7 +206,7 @@ struct Uniform {
   template <int N>
   static CK_DEVICE Fit fit(const Group<N>& group, const Options&) {
     return least_squares(group, fmaxf(group.peak() / kTop, kMinScale),
-                         [](float value) { return nearest_within(value, -kTop, kTop); });
+                         [](float value) { return nearest_within(value, kTop); });
   }
 
   // The last level that decodes to less than the target and the first that does not, and their steps.
@@ -218,7 +218,7 @@ struct Uniform {
   // the two. Beyond the range of the steps, the point lies at infinity.
   static CK_DEVICE Bracket bracket(float target, float s_rel, float reciprocal) {
     const float point = target > kLargestStep ? FLT_MAX : target <= -kLargestStep ? -FLT_MAX : ceilf(target) - 0.5f;
-    const float level = nearest_within(point * reciprocal, -kTop, kTop), steps = to_steps(level, s_rel);
+    const float level = nearest_within(point * reciprocal, kTop), steps = to_steps(level, s_rel);
     const bool is_below = steps < target;
     const float other = is_below ? fminf(level + 1.0f, kTop) : fmaxf(level - 1.0f, -kTop);
     const float other_steps = to_steps(other, s_rel);
