@@ -110,7 +110,9 @@ def to_blocked(input_matrix: Tensor, flatten: bool = True) -> Tensor:
         raise ValueError(f"input_matrix: must have 2 axes, not shape {tuple(input_matrix.shape)}")
     height, width = input_matrix.shape
     rows, columns = blocked_shape(height, width)
-    padded = torch.nn.functional.pad(_copyable(input_matrix), (0, columns - width, 0, rows - height))
+    source = _copyable(input_matrix)
+    padded = source.new_zeros(rows, columns)
+    padded[:height, :width] = source
     tiles = padded.reshape(rows // TILE_ROWS, 4, 32, columns // TILE_COLUMNS, TILE_COLUMNS).transpose(1, 3).contiguous()
     return _restored(tiles.view((rows * columns,) if flatten else (rows, columns)), input_matrix.dtype)
 

@@ -33,8 +33,10 @@ def per_column(scales, codes, bytes_per_run, run):
 
 
 def padded_runs(x, run, pad):
-    x = torch.nn.functional.pad(x.cpu().float(), (0, -x.shape[1] % run, 0, -len(x) % run if pad else 0))
-    return x.reshape(len(x), x.shape[1] // run, run)
+    (rows, columns), runs = x.shape, -(-x.shape[1] // run)
+    padded = torch.zeros(rows + -rows % run * pad, runs * run)
+    padded[:rows, :columns] = x
+    return padded.view(len(padded), runs, run)
 
 
 def quantize_nvfp4(x, scale, pad=False, hi_first=True):

@@ -91,6 +91,12 @@ def test_scaled_mm_v2_with_block_recipes(name):
     assert_product(got, wanted, torch.float32)
 
 
+def test_scaled_mm_v2_is_one_graph():
+    (a, b, *scales), wanted = product_case("fp8", 5, 16, 64)
+    compiled = torch.compile(v2.scaled_mm_v2, fullgraph=True, backend="aot_eager")
+    assert_product(compiled(a, b.t(), *scales, out_dtype=torch.float32), wanted, torch.float32)
+
+
 def test_version_info():
     info = v2.get_pytorch_version_info()
     assert info["has_scaled_mm_v2"] == hasattr(torch.nn.functional, "scaled_mm")

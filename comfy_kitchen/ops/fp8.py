@@ -18,7 +18,8 @@ __all__ = ["dequantize_per_tensor_fp8", "quantize_per_tensor_fp8", "stochastic_r
 
 FLOAT32 = ParamConstraint(frozenset({torch.float32}))
 
-_SMALLEST_FLOAT32 = 2.0**-149
+# Stands in for a scale of zero. It is normal, because MPS flushes subnormals.
+_SMALLEST_FLOAT32 = 2.0**-126
 
 
 def quantize_per_tensor_fp8(

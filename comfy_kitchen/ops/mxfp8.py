@@ -135,7 +135,8 @@ def _multiply(
 ) -> Tensor:
     scales_a, scales_b = blocks.flat_bytes(scales_a), blocks.flat_bytes(scales_b)
     if E8M0 and product.has_block_scaled_product(a.device):
-        scales = product.aligned_bytes(scales_a).view(E8M0), product.aligned_bytes(scales_b).view(E8M0)
+        matrix = partial(product.scale_matrix, runs=a.shape[1] // RUN, dtype=E8M0)
+        scales = matrix(scales_a, len(a)), matrix(scales_b, len(b))
         recipe, swizzle = product.ScalingType.BlockWise1x32, product.SwizzleType.SWIZZLE_32_4_4
         result = product.hardware_product(a, b, scales, recipe, swizzle, bias, out_dtype or torch.bfloat16)
         if result is not None:

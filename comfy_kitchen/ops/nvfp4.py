@@ -200,11 +200,12 @@ def _multiply(
     alpha = one_number(alpha, a.device)
     one, blocks_a, blocks_b = torch.ones_like(alpha), blocks.flat_bytes(blocks_a), blocks.flat_bytes(blocks_b)
     if PACKED_E2M1 and product.has_block_scaled_product(a.device):
+        matrix = partial(product.scale_matrix, runs=a.shape[1] // _RUN_BYTES, dtype=_E4M3)
         # The hardware reads the low nibble first. Swapping neighbours in both operands changes no sum.
         result = product.hardware_product(
             a.view(PACKED_E2M1),
             b.view(PACKED_E2M1),
-            ([product.aligned_bytes(blocks_a).view(_E4M3), alpha], [product.aligned_bytes(blocks_b).view(_E4M3), one]),
+            ([matrix(blocks_a, len(a)), alpha], [matrix(blocks_b, len(b)), one]),
             [product.ScalingType.BlockWise1x16, product.ScalingType.TensorWise],
             [product.SwizzleType.SWIZZLE_32_4_4, product.SwizzleType.NO_SWIZZLE],
             bias,

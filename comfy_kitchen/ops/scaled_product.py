@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from comfy_kitchen.float_utils import blocked_shape
 from comfy_kitchen.ops.block_scaled import tile_rows
 from comfy_kitchen.ops.float8 import encode_float8
 from comfy_kitchen.runtime.dtypes import FP8
@@ -84,6 +85,10 @@ def aligned_bytes(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.view(torch.uint8).clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+
+
+def scale_matrix(flat_scales: Tensor, rows: int, runs: int, dtype: torch.dtype) -> Tensor:
+    return aligned_bytes(flat_scales).view(blocked_shape(rows, runs)).view(dtype)
 
 
 def hardware_product(
