@@ -15,7 +15,7 @@ shapes = st.tuples(st.lists(st.integers(0, 5), max_size=4), st.sampled_from([1, 
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("width", [8, 72, 256, 1152, 3072, 5120, 16384])
+@pytest.mark.parametrize("width", [8, 72, 256, 1152, 1536, 3072, 5120, 16384])
 def test_model_widths_take_the_vector_kernel(target, dtype, width):
     x, residual = (target.randn(2, 5, width, dtype=dtype, mean=1, std=2) for _ in range(2))
     scale, shift, _ = target.randn(2, 1, 3 * width, dtype=dtype).chunk(3, -1)
@@ -66,7 +66,7 @@ def test_gated_residual_without_a_weight_and_with_an_integer_eps(target):
 
 
 @pytest.mark.parametrize("name", ADALNS)
-@pytest.mark.parametrize("width", [64, 77, 3072])
+@pytest.mark.parametrize("width", [64, 77, 1152, 3072])
 @pytest.mark.parametrize(
     ("dtype", "size", "eps"),
     [
@@ -96,7 +96,7 @@ def test_a_large_mean_does_not_spoil_the_variance(target):
 
 
 @pytest.mark.parametrize("name", ADALNS)
-@pytest.mark.parametrize("width", [16, 77, 3072])
+@pytest.mark.parametrize("width", [16, 77, 1152, 3072])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_non_finite_value_spoils_its_whole_row_and_no_other(target, name, width, bad):
     x, scale = target.randn(3, width), target.randn(width)

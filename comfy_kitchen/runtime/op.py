@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, Generic, TypeVar, cast
@@ -28,6 +28,7 @@ OPS: dict[str, Op[Any]] = {}
 MAX_CHOICES = 4096
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_PLAIN_TYPES = frozenset({float, int, bool, type(None), torch.dtype})  # isinstance(..., Tensor) is slow to say no
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_transforms = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
@@ -103,14 +104,8 @@ class Op(Generic[Result]):
         """An eager call on plain tensors skips the custom-op boundary, which costs more than many kernels."""
         if torch.compiler.is_compiling() or _dispatch_modes() or _function_transforms() or _jit_tracing():
             return self._run_through_torch(backend, arguments)
-        for value in arguments:
-            kind = type(value)
-            if kind is _Tensor or kind is _Parameter:
-                if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
-                    return self._run_through_torch(backend, arguments)
-            elif isinstance(value, _Tensor):
-                return self._run_through_torch(backend, arguments)
-        return self._run(backend, arguments)
+        key = self._key(backend, arguments)
+        return self._run_through_torch(backend, arguments) if key is None else self._run(backend, arguments, key)
 
     def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         bound = self.signature.bind(*args, **kwargs)
@@ -137,27 +132,39 @@ class Op(Generic[Result]):
             self._refuse_gradients(arguments)
         if not self._custom.can_take(arguments):
             with torch.no_grad():
-                return self._run(backend, arguments)
+                return self._run(backend, arguments, None)
         result = self._custom(backend.backend if isinstance(backend, Implementation) else backend, arguments)
         return cast(Result, self._targets(arguments) if self._written else result)
 
     def _run_below_torch(self, backend: str | None, *arguments: Any) -> Result:
         if self._written:
             self._refuse_gradients(arguments)
-        return self._run(backend, arguments)
+        return self._run(backend, arguments, self._key(backend, arguments))
 
-    def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...]) -> Result:
+    def _key(self, backend: str | Implementation | None, arguments: tuple[Any, ...]) -> Hashable | None:
+        """All that the choice of a backend depends on, or None if a tensor needs torch's dispatcher."""
         parts: list[object] = [self, backend, registry.thread.override]
         for value in arguments:
-            parts += (value.dtype, value.device, value.shape) if isinstance(value, _Tensor) else (type(value), value)
-        key, choices = tuple(parts), registry.choices
+            kind = type(value)
+            if kind is _Tensor or kind is _Parameter:
+                if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
+                    return None
+                parts += value.dtype, value.device, value.shape
+            elif kind in _PLAIN_TYPES or not isinstance(value, _Tensor):
+                parts += kind, value
+            else:
+                return None
+        return tuple(parts)
+
+    def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
+        choices = registry.choices
         try:
             chosen = choices.get(key)
         except TypeError:  # an unhashable argument
-            chosen, choices, key = None, {}, ()
+            chosen = key = None
         if chosen is None:
             chosen, lasting = self._choose(backend, dict(zip(self.names, arguments, strict=True)))
-            if lasting:
+            if lasting and key is not None:
                 if len(choices) >= MAX_CHOICES:
                     choices.clear()
                 choices[key] = chosen

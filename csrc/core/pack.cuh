@@ -5,10 +5,6 @@
 
 #include "core/formats.cuh"
 
-#ifndef TUNE_LOAD
-#define TUNE_LOAD 0
-#endif
-
 namespace ck {
 
 constexpr int kVectorBytes = 16;
@@ -57,30 +53,6 @@ struct Pack {
     } else {
       pack.words[0] = *reinterpret_cast<const Scalar*>(source);
     }
-    return pack;
-  }
-
-  static CK_DEVICE Pack load_once(const T* source) {
-    Pack pack;
-#if TUNE_LOAD == 1
-#define TUNE_LD "ld.global.L1::no_allocate"
-#elif TUNE_LOAD == 2
-#define TUNE_LD "ld.global.cs"
-#elif TUNE_LOAD == 3
-#define TUNE_LD "ld.global.L1::no_allocate.L2::256B"
-#endif
-#if TUNE_LOAD
-    if constexpr (kBytes == 16) {
-      asm volatile(TUNE_LD ".v4.u32 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
-                   : "l"(source));
-      return pack;
-    } else if constexpr (kBytes == 8) {
-      asm volatile(TUNE_LD ".v2.u32 {%0,%1}, [%2];" : "=r"(pack.words[0]), "=r"(pack.words[1]) : "l"(source));
-      return pack;
-    }
-#endif
-    pack = load(source);
     return pack;
   }
 

@@ -28,7 +28,7 @@ CK_DEVICE float reduce_lanes(float value, int lanes, Combine combine) {
   return value;
 }
 
-// Over threadIdx.x. Either blockDim.x is a power of two within a warp, or it is whole warps and blockDim.y is 1.
+// Over threadIdx.x, for each threadIdx.y. blockDim.x is a power of two within a warp, or whole warps.
 class RowReducer {
  public:
   template <class Combine>
@@ -38,10 +38,16 @@ class RowReducer {
     // With two buffers in turn, one barrier per reduction is enough.
     __shared__ float partials[2][kMaxBlockThreads / kWarp];
     turn_ ^= 1;
-    const unsigned lane = threadIdx.x % kWarp;
-    if (lane == 0) partials[turn_][threadIdx.x / kWarp] = value;
+    const unsigned lane = threadIdx.x % kWarp, warps = blockDim.x / kWarp;
+    float* const row_partials = partials[turn_] + threadIdx.y * warps;
+    if (lane == 0) row_partials[threadIdx.x / kWarp] = value;
     __syncthreads();
-    return reduce_lanes(lane < blockDim.x / kWarp ? partials[turn_][lane] : 0.0f, kWarp, combine);
+    return reduce_lanes(lane < warps ? row_partials[lane] : 0.0f, kWarp, combine);
+  }
+
+  // Makes a condition that is uniform in each row uniform among the rows that share shuffles or barriers.
+  CK_DEVICE bool any(bool condition) const {
+    return blockDim.x > kWarp && blockDim.y > 1 ? __syncthreads_or(condition) : any_lane(condition);
   }
 
  private:

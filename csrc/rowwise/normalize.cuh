@@ -15,6 +15,9 @@ struct Normalizer {
   CK_DEVICE float operator()(float x) const { return fmaf(x, prescale, -mean) * inverse_deviation; }
 };
 
+// False if the squares overflowed or vanished.
+CK_DEVICE bool is_ordinary(float variance) { return variance >= 0x1p-100f && variance <= FLT_MAX; }
+
 // A row that holds NaN or infinity becomes NaN throughout.
 template <class Row>
 CK_DEVICE Normalizer fit_normalizer(Row& row, bool subtract_mean, float eps) {
@@ -30,8 +33,8 @@ CK_DEVICE Normalizer fit_normalizer(Row& row, bool subtract_mean, float eps) {
     variance = __fdividef(squares, count) + eps * prescale * prescale;
   };
   measure();
-  if (any_lane(!(variance >= 0x1p-100f && variance <= FLT_MAX))) {
-    // The squares overflowed or vanished: measure again with the largest element brought close to 1.
+  if (row.any(!is_ordinary(variance))) {
+    // Measure again with the largest element brought close to 1.
     const float peak = row.reduce(MaxMagnitude{}, [](float x) { return magnitude(x); });
     const uint32_t exponent = __float_as_uint(fminf(fmaxf(peak, eps * rsqrtf(eps)), 0x1p126f)) >> 23;
     prescale = peak <= FLT_MAX ? __uint_as_float((254 - max(exponent, 1u)) << 23) : peak - peak;

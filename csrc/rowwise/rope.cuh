@@ -6,16 +6,6 @@
 #include "rowwise/normalize.cuh"
 #include "rowwise/skeleton.cuh"
 
-#ifndef TUNE_HEADS
-#define TUNE_HEADS 4
-#endif
-#ifndef TUNE_ROPE_THREADS
-#define TUNE_ROPE_THREADS 128
-#endif
-#ifndef TUNE_ROPE_BLOCKS
-#define TUNE_ROPE_BLOCKS 1
-#endif
-
 namespace ck::rowwise {
 
 struct RopeOperands {
@@ -73,8 +63,11 @@ struct ScalarRope {
 // A row of a float32 table is four times the size of the 16-bit row it rotates. So a thread keeps the matrices of four
 // pairs in registers and applies them to several heads: rows along an axis over which the table is broadcast.
 constexpr int kRopeChannels = 8;
-constexpr int kRopeHeads = TUNE_HEADS;
-constexpr int kRopeThreads = TUNE_ROPE_THREADS;
+constexpr int kRopeHeads = 4;
+constexpr int kRopeThreads = 128;
+// On Hopper, 16-bit kernels fit in 64 registers without spilling, and lose bandwidth with more.
+template <class T>
+constexpr int kRopeBlocksPerSm = sizeof(T) == 2 && CK_CUDA_ARCH == 900 ? 8 : 4;
 
 struct VectorRopeSide {
   RowIndex<kRopeTensors> positions;
@@ -109,7 +102,38 @@ struct HeadShare {
     for (int i = 1; i < kRopeChannels; ++i) partial = combine(partial, term(x[i]));
     return reduce_lanes(partial, blockDim.x, combine);
   }
+  CK_DEVICE bool any(bool condition) const { return any_lane(condition); }
 };
+
+// What RMSNorm multiplies each head by. `channels(head)` gives this thread's share of it.
+template <class Channels>
+CK_DEVICE Floats<kRopeHeads> norm_factors(Channels channels, int columns, float eps) {
+  auto squares = make_floats<kRopeHeads>([&](int head) {
+    const Floats<kRopeChannels> x = channels(head);
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kRopeChannels; ++i) sum = fmaf(x[i], x[i], sum);
+    return sum;
+  });
+  // The heads' shuffles are interleaved, so that their latencies overlap.
+  for (unsigned distance = blockDim.x / 2; distance > 0; distance /= 2) {
+    squares = make_floats<kRopeHeads>([&](int head) { return squares[head] + shuffle_xor(squares[head], distance); });
+  }
+  const float share = __fdividef(1.0f, static_cast<float>(columns));
+  bool ordinary = true;
+  const auto factors = make_floats<kRopeHeads>([&](int head) {
+    const float variance = fmaf(squares[head], share, eps);
+    ordinary = ordinary && is_ordinary(variance);
+    return rsqrtf(variance);
+  });
+  if (!any_lane(!ordinary)) return factors;
+  return make_floats<kRopeHeads>([&](int head) {
+    HeadShare row{channels(head), columns};
+    const Normalizer normalizer = fit_normalizer(row, false, eps);
+    const float factor = normalizer.prescale * normalizer.inverse_deviation;
+    return factor > FLT_MAX ? FLT_MAX : factor;
+  });
+}
 
 // Where a thread's channels lie: in one run of eight, or for split halves in two runs of four.
 template <bool kSplitHalf>
@@ -131,11 +155,12 @@ struct ChannelRuns {
     return make_floats<kRopeChannels>([&](int i) { return runs[i / kWidth][i % kWidth]; });
   }
 
+  static CK_DEVICE int channel_of(int pair, int member) { return kSplitHalf ? pair + 4 * member : 2 * pair + member; }
+
   static CK_DEVICE Floats<kRopeChannels> rotate(const Floats<kRopeChannels>& x, const Floats<16>& matrices) {
     return make_floats<kRopeChannels>([&](int i) {
-      const int pair = kSplitHalf ? i % 4 : i / 2, member = kSplitHalf ? i / 4 : i % 2;
-      const float a = x[kSplitHalf ? pair : 2 * pair], b = x[kSplitHalf ? pair + 4 : 2 * pair + 1];
-      return fmaf(matrices[4 * pair + 2 * member], a, matrices[4 * pair + 2 * member + 1] * b);
+      const int pair = kSplitHalf ? i % 4 : i / 2, entry = 4 * pair + 2 * (kSplitHalf ? i / 4 : i % 2);
+      return fmaf(matrices[entry], x[channel_of(pair, 0)], matrices[entry + 1] * x[channel_of(pair, 1)]);
     });
   }
 };
@@ -154,28 +179,32 @@ CK_DEVICE void rotate_heads(const VectorRopeParams& params, const VectorRopeSide
   for (int head = 0; head < kRopeHeads; ++head) {
 #pragma unroll
     for (int run = 0; run < Runs::kRuns; ++run) {
-      if (head < heads) packs[head][run] = Run::load_once(x + head * side.x_head_stride + runs.starts[run]);
+      if (head < heads) packs[head][run] = Run::load(x + head * side.x_head_stride + runs.starts[run]);
     }
   }
-  const bool rotates = heads > 0 && unit * kRopeChannels < params.rotated;
-  Floats<16> matrices = {};
-  if (rotates) matrices = side.table.load<16>(offsets[kRopeTable] + unit * 16);
-  Floats<kRopeChannels> weight = {};
-  if (kNorm && heads > 0)
-    weight = Runs::join([&](int run) { return side.weight.load<Runs::kWidth>(runs.starts[run]); });
+  const auto channels = [&](int head) { return Runs::join([&](int run) { return packs[head][run].decode(); }); };
+
+  // Channels past the rotated ones get the identity.
+  Floats<16> matrices = make_floats<16>([](int i) { return i % 4 == 0 || i % 4 == 3 ? 1.0f : 0.0f; });
+  if (heads > 0 && unit * kRopeChannels < params.rotated)
+    matrices = side.table.load<16>(offsets[kRopeTable] + unit * 16);
+  Floats<kRopeHeads> factors = {};
+  if constexpr (kNorm) {
+    if (heads > 0) {
+      const auto weight = Runs::join([&](int run) { return side.weight.load<Runs::kWidth>(runs.starts[run]); });
+      matrices = make_floats<16>([&](int i) { return matrices[i] * weight[Runs::channel_of(i / 4, i % 2)]; });
+    }
+    factors = norm_factors(channels, params.columns, params.eps);
+  }
 
 #pragma unroll
   for (int head = 0; head < kRopeHeads; ++head) {
-    Floats<kRopeChannels> y = Runs::join([&](int run) { return packs[head][run].decode(); });
-    if constexpr (kNorm) {
-      HeadShare share{y, params.columns};
-      const Normalizer normalize = fit_normalizer(share, false, params.eps);
-      y = make_floats<kRopeChannels>([&](int i) { return normalize(share.x[i]) * weight[i]; });
-    }
-    if (rotates) y = Runs::rotate(y, matrices);
+    if (head >= heads) break;
+    Floats<kRopeChannels> y = channels(head);
+    if constexpr (kNorm) y = make_floats<kRopeChannels>([&](int i) { return y[i] * factors[head]; });
+    y = Runs::rotate(y, matrices);
 #pragma unroll
     for (int run = 0; run < Runs::kRuns; ++run) {
-      if (head >= heads) continue;
       store_floats(out + head * side.out_head_stride + runs.starts[run],
                    make_floats<Runs::kWidth>([&](int i) { return y[run * Runs::kWidth + i]; }));
     }
@@ -183,7 +212,7 @@ CK_DEVICE void rotate_heads(const VectorRopeParams& params, const VectorRopeSide
 }
 
 template <class T, bool kSplitHalf, bool kNorm>
-__global__ void __launch_bounds__(kRopeThreads, TUNE_ROPE_BLOCKS) vector_rope_kernel(const VectorRopeParams params) {
+__global__ void __launch_bounds__(kRopeThreads, kRopeBlocksPerSm<T>) vector_rope_kernel(const VectorRopeParams params) {
   const VectorRopeSide& side = params.sides[blockIdx.x & params.side_bits];
   const uint32_t first_item = (blockIdx.x >> params.side_bits) * blockDim.y;
   if (first_item >= side.items) return;

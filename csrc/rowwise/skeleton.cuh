@@ -8,10 +8,6 @@
 #include "core/reduce.cuh"
 #include "core/row_index.cuh"
 
-#ifndef TUNE_CHUNKS
-#define TUNE_CHUNKS 4
-#endif
-
 namespace ck::rowwise {
 
 enum class Form {
@@ -20,8 +16,10 @@ enum class Form {
   kScalar,  // any strides, alignment and width; the row is read again for each pass
 };
 
-constexpr int kChunksPerThread = TUNE_CHUNKS;
-constexpr int kNarrowBlockThreads = 128;
+// On Hopper, two chunks leave too few loads in flight: adaln and INT8 lose a tenth of their bandwidth.
+constexpr int kChunksPerThread = 4;
+// Narrow rows share a block, or the rate at which blocks start would be the limit.
+constexpr int kSharedBlockThreads = 128;
 
 // One row of a tensor.
 struct Span {
@@ -131,6 +129,9 @@ class Row {
     return reducer_(partial, combine);
   }
 
+  // True in all threads that reduce together, if it is in any.
+  CK_DEVICE bool any(bool condition) const { return reducer_.any(condition); }
+
  private:
   static CK_DEVICE T* start(const Span& span) { return static_cast<T*>(span.memory.data) + span.offset; }
 
@@ -138,8 +139,7 @@ class Row {
   CK_DEVICE Prefetched fetch(const Span& span) const {
     Prefetched row = {span, {}};
     if constexpr (kIntoRegisters) {
-      for_each_chunk(
-          [&](Chunk chunk) { row.packs[chunk.slot] = Pack<T, kWidth>::load_once(start(span) + chunk.column); });
+      for_each_chunk([&](Chunk chunk) { row.packs[chunk.slot] = Pack<T, kWidth>::load(start(span) + chunk.column); });
     }
     return row;
   }
@@ -217,17 +217,15 @@ class Launch {
   }
 
   bool is_uniform() const {
-    return std::all_of(views_.begin(), views_.end(), [&](const View& view) {
-      return view.dtype == views_[0].dtype && view.stride(0) == 1;
-    });
+    return std::all_of(views_.begin(), views_.end(),
+                       [&](const View& view) { return view.dtype == views_[0].dtype && view.stride(0) == 1; });
   }
 
   dim3 block_shape() const {
     const int64_t per_thread = form_ == Form::kScalar ? 8 : kChunksPerThread * width_;
     const int64_t wanted = std::min<int64_t>(ceil_div(whole_.columns(), per_thread), kMaxBlockThreads);
-    if (wanted > kWarp) return dim3(static_cast<unsigned>(round_up(wanted, kWarp)));
-    const auto lanes = static_cast<unsigned>(next_power_of_two(wanted));
-    return dim3(lanes, kNarrowBlockThreads / lanes);
+    const auto threads = static_cast<int>(wanted > kWarp ? round_up(wanted, kWarp) : next_power_of_two(wanted));
+    return dim3(threads, std::max(1, kSharedBlockThreads / threads));
   }
 
   View whole_;
