@@ -3,7 +3,7 @@
 import pytest
 import torch
 from lowbit import W4A8_MODES, awq_weight, random_bytes, svdquant_weight, tile_packed, w4a8_weight
-from support import GPU_BACKEND, assert_same_bits, on_gpu, plans_without_gpu
+from support import GPU_BACKEND, as_list, assert_same_bits, on_gpu, plans_without_gpu
 
 import comfy_kitchen as ck
 from comfy_kitchen.runtime.op import OPS
@@ -47,19 +47,23 @@ def sample(call, device="cpu"):
     return name, OPS[name].bind(**keywords)
 
 
+def paired(got, want):
+    pairs = zip(as_list(got), as_list(want), strict=True)
+    return [(first, second) for first, second in pairs if first is not None or second is not None]
+
+
 def assert_same_results(got, want):
-    for first, second in zip(
-        *(result if isinstance(result, tuple) else [result] for result in (got, want)), strict=True
-    ):
-        if first is not None or second is not None:
-            assert_same_bits(first, second)
+    for first, second in paired(got, want):
+        assert_same_bits(first, second)
 
 
 @every_call
 def test_opcheck(call, monkeypatch):
     name, arguments = sample(call)
-    if "linear" in name or "gemv" in name:
-        arguments[0].requires_grad_()
+    if not name.startswith("quantize"):
+        for value in arguments:
+            if torch.is_tensor(value) and value.dtype == torch.float32:
+                value.requires_grad_()
     coded = [ck.DTYPE_TO_CODE[value] if isinstance(value, torch.dtype) else value for value in arguments]
     # opcheck looks for writes with allclose, which torch lacks for float8.
     allclose = torch.allclose
@@ -85,6 +89,39 @@ def test_results_ignore_autocast_grad_mode_and_default_dtype(target, call):
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same_results(result, target.call(name, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("call", "parameter"),
+    [
+        ("dequantize_w4a8_int8_weight", "s_channel"),
+        ("w4a8_int8_linear", "s_channel"),
+        ("w4a8_int8_linear/offset", "correction"),
+        ("scaled_mm_svdquant_w4a4", "ascales"),
+        ("scaled_mm_svdquant_w4a4", "lora_act_in"),
+        ("dequantize_svdquant_w4a4", "wscales"),
+        ("svdquant_w4a4_linear", "lora_up"),
+        ("gemv_awq_w4a16", "wscales"),
+        ("gemv_awq_w4a16", "wzeros"),
+    ],
+)
+def test_stored_floats_can_be_trained(call, parameter):
+    """The result is linear in each, so a gradient must predict what doubling the parameter adds."""
+    name, arguments = sample(call)
+    function, given = getattr(ck, name), dict(zip(OPS[name].names, arguments, strict=True))
+    value = given[parameter].requires_grad_()
+    before = function(**given)
+    change = (function(**given | {parameter: 2 * value}) - before).detach()
+    (gradient,) = torch.autograd.grad(before, value, change)
+    assert (gradient.float() * value).sum().item() == pytest.approx(change.float().square().sum().item(), rel=0.02)
+
+
+@every_call
+def test_meta_tensors_get_the_real_shapes(call):
+    name, arguments = sample(call)
+    on_meta = [value.to("meta") if torch.is_tensor(value) else value for value in arguments]
+    for got, want in paired(getattr(ck, name)(*on_meta), getattr(ck, name)(*arguments)):
+        assert (got.is_meta, got.shape, got.dtype) == (True, want.shape, want.dtype)
 
 
 @every_call

@@ -160,9 +160,8 @@ def test_extreme_sizes_survive(target, mode, dtype, size):
 @pytest.mark.parametrize("shape", [(0, 256), (3, 0)])
 def test_empty_weights(target, mode, shape):
     stored = quantize(target, target.randn(*shape), mode)
-    if shape[1] or mode != "3_bit":
-        assert target.call(DEQUANTIZE, **stored).shape == shape
-        assert not target.call(LINEAR, target.randn(2, shape[1]), **stored).any()
+    assert target.call(DEQUANTIZE, **stored).shape == shape
+    assert not target.call(LINEAR, target.randn(2, shape[1]), **stored).any()
 
 
 def test_what_the_kernels_decline_runs_in_pytorch(target):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims, ValidationResult
 from comfy_kitchen.ops.convrot import INT8_MATRIX
-from comfy_kitchen.ops.int4_groups import decode_groups
+from comfy_kitchen.ops.int4_groups import decode_groups, group_values
 from comfy_kitchen.ops.layer import check_layer, float_linear, layer_result
 from comfy_kitchen.ops.matrices import check_shape, row_slices
 from comfy_kitchen.ops.rounding import saturate
@@ -43,10 +43,7 @@ def gemv_awq_w4a16(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """`F.linear` with the weight of `dequantize_awq_w4a16`, for any number of rows, in the dtype of `wscales`.
-
-    Gradients reach `x` and `bias`.
-    """
+    """`F.linear` with the weight of `dequantize_awq_w4a16`, for any number of rows, in the dtype of `wscales`."""
     return _LINEAR(backend, x, qweight, wscales, wzeros, bias, group_size)
 
 
@@ -71,6 +68,10 @@ def _weight_result(qweight: Tensor, wscales: Tensor, *_: object) -> Tensor:
 def _dequantize(kernels: Any, qweight: Tensor, wscales: Tensor, wzeros: Tensor, group_size: int) -> Tensor:
     out = _weight_result(qweight, wscales)
     return decode_groups(kernels, out, group_size, qweight, wscales, zeros=wzeros.to(out.dtype))
+
+
+def _weight_formula(qweight: Tensor, wscales: Tensor, wzeros: Tensor, group_size: int) -> Tensor:
+    return group_values(group_size, qweight, wscales, zeros=wzeros).to(wscales.dtype)
 
 
 def _check_linear(
@@ -119,6 +120,7 @@ _DEQUANTIZE = Op(
     schema="dequantize_awq_w4a16(Tensor qweight, Tensor wscales, Tensor wzeros, SymInt group_size=64) -> Tensor",
     params=_WEIGHT_PARAMS,
     check=_check_weight,
+    formula=_weight_formula,
     eager=partial(_dequantize, None),
     native=_dequantize,
     native_rules=[_whole_words_rule, row_limits_rule],

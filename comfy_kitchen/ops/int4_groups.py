@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from comfy_kitchen.ops.matrices import aligned, row_slices
@@ -16,6 +17,24 @@ TILE_ROWS = 128
 def untile(columns_first: Tensor) -> Tensor:
     """Tile-packed [N / 128, C, 128, ...] as [N, C, ...]."""
     return columns_first.transpose(1, 2).flatten(0, 1)
+
+
+def _plain(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    if codes.ndim == 2:
+        return codes, scales
+    return untile(codes.unflatten(3, (4, 32)).flatten(2, 3)).flatten(1), untile(scales).t()
+
+
+def group_values(
+    group_size: int, codes: Tensor, scales: Tensor, signed: bool = False, zeros: Tensor | None = None
+) -> Tensor:
+    """`code * scale`, or `(code - 8) * scale + zero`, in float32 and differentiable."""
+    codes, scales = _plain(codes, scales)
+    levels = torch.unflatten(unpack_nibbles(codes, signed).float(), 1, (scales.shape[0], group_size))
+    factors = scales.t().unsqueeze(-1)
+    if zeros is None:
+        return (levels * factors).flatten(1)
+    return (round_in_range((levels - 8) * factors, scales.dtype) + zeros.t().unsqueeze(-1)).flatten(1)
 
 
 def decode_groups(
@@ -37,15 +56,10 @@ def decode_groups(
         zeros, smooth = None if zeros is None else zeros.contiguous(), None if smooth is None else aligned(smooth)
         kernels.decode_int4_groups(out, int(group_size), aligned(codes), scales.contiguous(), zeros, smooth, signed)
         return out
-    if codes.ndim == 4:
-        codes, scales = untile(codes.unflatten(3, (4, 32)).flatten(2, 3)).flatten(1), untile(scales).t()
+    codes, scales = _plain(codes, scales)
     for rows in row_slices(out):
-        levels = unpack_nibbles(codes[rows], signed).float().unflatten(1, (-1, group_size))
-        scale = scales[:, rows].t().unsqueeze(-1)
-        if zeros is None:
-            values = levels.mul_(scale).flatten(1)
-        else:
-            products = round_in_range(levels.sub_(8).mul_(scale), out.dtype)
-            values = products.add_(zeros[:, rows].t().unsqueeze(-1)).flatten(1)
+        values = group_values(
+            group_size, codes[rows], scales[:, rows], signed, None if zeros is None else zeros[:, rows]
+        )
         out[rows] = saturate(values if smooth is None else values * smooth.float().reciprocal(), out.dtype)
     return out

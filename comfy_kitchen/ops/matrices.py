@@ -19,7 +19,7 @@ def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
 
 def row_slices(matrix: Tensor, elements: int | None = None) -> list[slice]:
     """Blocks of about `elements`, for tensors that have these rows on different axes. An empty matrix has none."""
-    if matrix.numel() == 0:
+    if matrix.numel() == 0 or matrix.is_meta:
         return []
     rows, columns = matrix.shape
     step = max(1, (elements or (CPU_BLOCK if matrix.is_cpu else GPU_BLOCK)) // columns)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims, ParamConstraint
-from comfy_kitchen.ops.int4_groups import TILE_ROWS, decode_groups, untile
+from comfy_kitchen.ops.int4_groups import TILE_ROWS, decode_groups, group_values, untile
 from comfy_kitchen.ops.layer import as_row, check_layer, float_linear, layer_result, require_count
 from comfy_kitchen.ops.matrices import aligned, check_shape, row_slices, with_aligned_rows
 from comfy_kitchen.ops.nibbles import pack_nibbles
@@ -85,7 +85,7 @@ def svdquant_w4a4_linear(
     """`quantize_svdquant_w4a4` and then `scaled_mm_svdquant_w4a4`, from [..., K] to [..., N].
 
     With `act_unsigned` the quantizer gets `x + 0.171875`, for which the bias must make up. Gradients pass straight
-    through the quantizer, and reach `x`, `smooth`, the low-rank factors and `bias`.
+    through the quantizer.
     """
     return _LINEAR(backend, x, wgt, wscales, smooth, lora_down, lora_up, bias, act_unsigned)
 
@@ -171,20 +171,12 @@ def _quantize(
     narrow = source.is_cuda and source.dtype == lora_down.dtype == torch.bfloat16
     down = lora_down if narrow else lora_down.float()
     for rows in [slice(len(x))] if narrow else row_slices(x):
-        low_rank[rows] = float_linear(source[rows].to(down.dtype), down.t(), None)
+        low_rank[rows] = float_linear(source[rows].to(down.dtype), down.t())
     return results
 
 
-def _check_product(
-    act: Tensor,
-    wgt: Tensor,
-    ascales: Tensor,
-    wscales: Tensor,
-    lora_act_in: Tensor,
-    lora_up: Tensor,
-    bias: Tensor | None,
-    unsigned: bool,
-) -> None:
+def _check_product(act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *others: Any) -> None:
+    lora_act_in, lora_up, bias, _ = others
     _check_weight(wgt, wscales, lora_up, lora_act_in.shape[1])
     tokens, (rows, columns) = act.shape[0], _weight_shape(wgt)
     check_shape("act", act, (tokens, columns // 2))
@@ -213,17 +205,8 @@ def _float16_divisors(scales: Tensor, low_rank: Tensor) -> Tensor:
     return (sizes / 2**15).nan_to_num_(1, 1).clamp_(1, 2**15).log2_().ceil_().exp2_().round_()
 
 
-def _product(
-    kernels: Any,
-    act: Tensor,
-    wgt: Tensor,
-    ascales: Tensor,
-    wscales: Tensor,
-    lora_act_in: Tensor,
-    lora_up: Tensor,
-    bias: Tensor | None,
-    unsigned: bool,
-) -> Tensor:
+def _product(kernels: Any, act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *others: Any) -> Tensor:
+    lora_act_in, lora_up, bias, unsigned = others
     out = _product_result(act, wgt, ascales, wscales)
     weight = _with_low_rank(kernels, wgt, wscales, _plain_up(lora_up), signed=True).t()
     bias = out.new_zeros(out.shape[1]) if bias is None else as_row(bias, out).to(out.dtype)
@@ -239,6 +222,14 @@ def _product(
         else:
             torch.addcmul(bias, torch.mm(tokens, weight, out=out[rows]), divisors.half(), out=out[rows])
     return out
+
+
+def _product_formula(act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *others: Any) -> Tensor:
+    lora_act_in, lora_up, bias, unsigned = others
+    tokens, weight = group_values(GROUP_SIZE, act, ascales, not unsigned), group_values(GROUP_SIZE, wgt, wscales, True)
+    return (float_linear(tokens, weight, bias) + float_linear(lora_act_in.float(), _plain_up(lora_up))).to(
+        wscales.dtype
+    )
 
 
 def _check_dequantize(wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor) -> None:
@@ -257,16 +248,13 @@ def _dequantize(
     return out.addmm_(_plain_up(lora_up).to(out.dtype), lora_down.to(out.dtype).t()) if lora_down.numel() else out
 
 
-def _check_linear(
-    x: Tensor,
-    wgt: Tensor,
-    wscales: Tensor,
-    smooth: Tensor,
-    lora_down: Tensor,
-    lora_up: Tensor,
-    bias: Tensor | None,
-    unsigned: bool,
-) -> None:
+def _weight_formula(wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor) -> Tensor:
+    low_rank = float_linear(_plain_up(lora_up).float(), lora_down)
+    return (group_values(GROUP_SIZE, wgt, wscales, True) / smooth + low_rank).to(wscales.dtype)
+
+
+def _check_linear(x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *others: Any) -> None:
+    lora_down, lora_up, bias, _ = others
     _check_dequantize(wgt, wscales, smooth, lora_down, lora_up)
     check_layer(x, *_weight_shape(wgt), bias)
 
@@ -275,34 +263,19 @@ def _linear_result(x: Tensor, wgt: Tensor, wscales: Tensor, *_: object) -> Tenso
     return layer_result(x, _weight_shape(wgt)[0], wscales.dtype)
 
 
-def _linear_formula(
-    x: Tensor,
-    wgt: Tensor,
-    wscales: Tensor,
-    smooth: Tensor,
-    lora_down: Tensor,
-    lora_up: Tensor,
-    bias: Tensor | None,
-    unsigned: bool,
-) -> Tensor:
+def _linear_formula(x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *others: Any) -> Tensor:
+    lora_down, lora_up, bias, unsigned = others
     dtype, up = wscales.dtype, _plain_up(lora_up)
-    weight = dequantize_svdquant_w4a4(wgt, wscales, torch.ones_like(smooth), lora_down[:, :0], up[:, :0])
+    weight = dequantize_svdquant_w4a4(
+        wgt, wscales, torch.ones_like(smooth), *(factor.detach()[:, :0] for factor in (lora_down, up))
+    )
     smoothed = ((x + UNSIGNED_SHIFT if unsigned else x) / smooth).to(dtype)
-    low_rank = float_linear(float_linear(x.to(dtype), lora_down.to(dtype).t(), None), up.to(dtype), None)
+    low_rank = float_linear(float_linear(x.to(dtype), lora_down.t()), up)
     return float_linear(smoothed, weight, bias) + low_rank
 
 
-def _linear(
-    kernels: Any,
-    x: Tensor,
-    wgt: Tensor,
-    wscales: Tensor,
-    smooth: Tensor,
-    lora_down: Tensor,
-    lora_up: Tensor,
-    bias: Tensor | None,
-    unsigned: bool,
-) -> Tensor:
+def _linear(kernels: Any, x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *others: Any) -> Tensor:
+    lora_down, lora_up, bias, unsigned = others
     tokens = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     act, ascales, low_rank = _quantize(
         kernels, tokens + UNSIGNED_SHIFT if unsigned else tokens, smooth, lora_down, 1, unsigned, tokens
@@ -342,6 +315,7 @@ _PRODUCT = Op(
         **_WEIGHT_PARAMS,
     },
     check=_check_product,
+    formula=_product_formula,
     eager=partial(_product, None),
     native=_product,
     native_rules=[row_limits_rule],
@@ -354,6 +328,7 @@ _DEQUANTIZE = Op(
     " -> Tensor",
     params={**_WEIGHT_PARAMS, **_PROJECTION_PARAMS},
     check=_check_dequantize,
+    formula=_weight_formula,
     eager=partial(_dequantize, None),
     native=_dequantize,
     native_rules=[row_limits_rule],

@@ -244,6 +244,7 @@ _DEQUANTIZE = Op(
     schema=f"dequantize_w4a8_int8_weight({_STORED_SCHEMA}, {_GROUPS_SCHEMA}, SymInt output_dtype_code=2) -> Tensor",
     params={**_STORED_PARAMS, "output_dtype": floats()},
     check=lambda *arguments: Stored(*arguments[:-1]).check(),
+    formula=lambda *arguments: Stored(*arguments[:-1]).values(arguments[-1]).to(arguments[-1]),
     eager=partial(_dequantize, None),
     native=_dequantize,
     native_rules=[_rotation_rule, row_limits_rule],

@@ -138,14 +138,18 @@ class Stored(NamedTuple):
             scales[rows].masked_fill_(scales_as_floats(self.s_rel[rows]).isnan().any(1), torch.nan)
         return out, scales
 
+    def values(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+        """What `to_floats` rounds: float32, and differentiable."""
+        rotated = self._steps(rows) * self.s_channel[rows, None, None]
+        if self.correction is not None:
+            rotated = rotated + self.correction[:, rows].t().unsqueeze(-1)
+        return rotate(round_in_range(rotated.flatten(1), dtype), self.convrot_groupsize)
+
     def to_floats(self, kernels: Any, dtype: torch.dtype) -> Tensor:
         out = self.qdata.new_empty(self.shape, dtype=dtype)
         if kernels and out.numel() and self.convrot_groupsize <= MAX_NATIVE_ROTATION:
             kernels.dequantize_w4a8(out, *self.for_kernels())
             return out
         for rows in row_slices(out):
-            values = self._steps(rows).mul_(self.s_channel[rows, None, None])
-            if self.correction is not None:
-                values += self.correction[:, rows].t().unsqueeze(-1)
-            out[rows] = saturate(rotate(round_in_range(values.flatten(1), dtype), self.convrot_groupsize), dtype)
+            out[rows] = saturate(self.values(dtype, rows), dtype)
         return out

@@ -1,7 +1,7 @@
 // SVDQuant's activation quantizer. The codes and scales equal those of ops/svdquant.py bit for bit.
 #pragma once
 
-#include "core/reduce.cuh"
+#include "core/steps.cuh"
 #include "int4/strips.cuh"
 
 namespace ck::int4_groups {
@@ -67,9 +67,7 @@ __global__ void __launch_bounds__(kStripThreads) quantize_kernel(const QuantizeP
     const auto z = round_in_range<T>(exact, peak);
     const float scale = group_scale<T>(round_in_range<T>(Floats<1>{peak}, peak)[0], params.most_code);
 
-    const FloatDivisor step(scale);
-    const auto steps = round_to<T>(make_floats<kWidth>([&](int i) { return step.divide(z[i]); }));
-    const uint32_t word = pack_codes(steps, params.least_code, params.most_code);
+    const uint32_t word = pack_codes(steps_in<T>(z, FloatDivisor(scale)), params.least_code, params.most_code);
     const bool is_padding = top + row >= params.rows;
     if (row == own_row && !is_padding) own_scale = scale;
     if (in_row && top + row < params.padded_rows) {

@@ -2,8 +2,7 @@
 // ops/w4a8_encode.py is the same arithmetic, but for the order of its sums.
 #pragma once
 
-#include "core/random.cuh"
-#include "core/reduce.cuh"
+#include "core/steps.cuh"
 #include "w4a8/format.cuh"
 
 namespace ck::w4a8 {
@@ -64,8 +63,7 @@ struct AtRandom {
   uint32_t column;
 
   CK_DEVICE float within(int i, float value, float least, float most) const {
-    const float below = floorf(value);
-    return fminf(fmaxf(noise.at(column + i) < value - below ? below + 1.0f : below, least), most);
+    return fminf(fmaxf(round_by_noise(Floats<1>{value}, noise, column + i)[0], least), most);
   }
   CK_DEVICE bool goes_up(int i, float target, float low, float high) const {
     return noise.at(column + i) * fmaxf(high - low, 1.0f) < target - low;
