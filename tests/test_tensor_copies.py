@@ -190,6 +190,13 @@ def test_a_seed_makes_requantizing_repeatable_and_unbiased(kind, device):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("kind", ["fp8", "nvfp4", "int8"])
+def test_a_write_leaves_the_given_scale_alone(kind):
+    values, scale = torch.randn(16, 16), torch.tensor(0.5)
+    quantize(values, kind, scale=scale).copy_(quantize(values, kind))
+    assert scale == 0.5
+
+
 def test_layouts_by_class_and_params_by_copy():
     w = QuantizedTensor.from_float(torch.randn(4, 8, requires_grad=True), TensorCoreFP8Layout)
     assert (w._layout_cls, w.requires_grad, w.params.scale.requires_grad) == (FP8, False, False)

@@ -51,6 +51,9 @@ class TensorCoreFP8Layout(QuantizedLayout):
     def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
         if qdata.ndim == 3 and params.scale.numel() != 1:
             return decode_bank(TensorCoreFP8Layout.dequantize, qdata, params)
+        if qdata.ndim == 2 and qdata.stride(1) != 1 and qdata.stride(0) == 1:
+            # The `t()` of a weight. Decoding it in stored order spares a transposing copy.
+            return dequantize_per_tensor_fp8(qdata.t(), params.scale, params.orig_dtype).t()
         return dequantize_per_tensor_fp8(qdata, params.scale, params.orig_dtype)
 
     @classmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -283,6 +284,7 @@ def _flat(values: Sequence[Any]) -> Iterator[Any]:
         yield from value if isinstance(value, list | tuple) else (value,)
 
 
+@functools.cache
 def is_composite(func: Any) -> bool:
     return func.namespace == "aten" and _has_kernel(func.name(), "CompositeImplicitAutograd")
 

@@ -61,7 +61,8 @@ def _repeats(matrix: Tensor, shape: Sequence[int]) -> bool:
 
 
 def expand(tensor: QuantizedTensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if _repeats(tensor, args[1]):
+    is_right_operand = getattr(tensor._params, "transposed", not tensor._qdata.is_contiguous())
+    if is_right_operand and _repeats(tensor, args[1]):
         return RepeatedMatrix(tensor.detach(), args[1])
     return run_decoded(aten.expand.default, args, kwargs)
 

@@ -16,7 +16,8 @@ Scale = Tensor | float | str | None
 def tensor_scale(values: Tensor, scale: Scale, largest_code: float) -> Tensor:
     """`scale` as float32 beside the values; for None or "recalculate", that which makes the largest fit."""
     if isinstance(scale, Tensor):
-        return (scale.detach() if scale.requires_grad else scale).to(values.device, torch.float32)
+        # A copy, or a later write to the quantized tensor would reach the caller's scale.
+        return scale.detach().to(values.device, torch.float32, copy=True)
     if isinstance(scale, numbers.Real):
         return values.new_full((), float(scale), dtype=torch.float32)
     if scale not in (None, "recalculate"):
