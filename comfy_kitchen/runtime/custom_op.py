@@ -16,7 +16,7 @@ NAMESPACE = "comfy_kitchen"
 # A parameter of this name carries a dtype of the public function, unless that takes the code itself.
 # Where that may be None, None means bfloat16.
 DTYPE_CODE = "output_dtype_code"
-_CODES = {**DTYPE_TO_CODE, None: DTYPE_TO_CODE[torch.bfloat16]}
+_CODES = DTYPE_TO_CODE | {None: DTYPE_TO_CODE[torch.bfloat16]}
 
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 

@@ -11,14 +11,14 @@ from comfy_kitchen.ops.w4a4 import convrot_w4a4_linear as convrot_w4a4_linear
 from comfy_kitchen.ops.w4a4 import dequantize_convrot_w4a4_weight as dequantize_convrot_w4a4_weight
 from comfy_kitchen.ops.w4a4 import quantize_convrot_w4a4_weight as quantize_convrot_w4a4_weight
 from comfy_kitchen.ops.w4a4 import require_linear_dtype
-from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_class
+from comfy_kitchen.tensor.layout import CodesAndScaleLayout, register_layout_class
 from comfy_kitchen.tensor.params import BuiltinParams
 from comfy_kitchen.tensor.parts import decode_bank, register_row_access
 from comfy_kitchen.tensor.products import register_weight_only
 from comfy_kitchen.tensor.quantized import QuantizedTensor
 
 
-class TensorCoreConvRotW4A4Layout(QuantizedLayout):
+class TensorCoreConvRotW4A4Layout(CodesAndScaleLayout):
     MIN_SM_VERSION = (7, 5)
     QUANTIZES_INPUT = False
 
@@ -53,14 +53,6 @@ class TensorCoreConvRotW4A4Layout(QuantizedLayout):
             return decode_bank(TensorCoreConvRotW4A4Layout.dequantize, qdata, params)
         groups = params.convrot_groupsize, params.quant_group_size
         return dequantize_convrot_w4a4_weight(qdata, params.scale, *groups, params.orig_dtype)
-
-    @classmethod
-    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
-        return qtensor._qdata, qtensor._params.scale
-
-    @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
-        return {"": qdata, "_scale": params.scale}
 
     @classmethod
     def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:

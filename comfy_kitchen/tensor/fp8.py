@@ -12,7 +12,7 @@ from torch import Tensor
 
 from comfy_kitchen.ops import dequantize_per_tensor_fp8, quantize_per_tensor_fp8, scaled_mm_fp8
 from comfy_kitchen.runtime.dtypes import FP8
-from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_class
+from comfy_kitchen.tensor.layout import CodesAndScaleLayout, register_layout_class
 from comfy_kitchen.tensor.params import BuiltinParams
 from comfy_kitchen.tensor.parts import decode_bank, register_row_access, register_shortcut
 from comfy_kitchen.tensor.products import register_two_sided
@@ -21,7 +21,7 @@ from comfy_kitchen.tensor.scales import Scale, tensor_scale
 from comfy_kitchen.tensor.stochastic import fp8_encoder, is_seed, round_again
 
 
-class TensorCoreFP8Layout(QuantizedLayout):
+class TensorCoreFP8Layout(CodesAndScaleLayout):
     MIN_SM_VERSION = (8, 9)
 
     @dataclasses.dataclass(frozen=True)
@@ -55,14 +55,6 @@ class TensorCoreFP8Layout(QuantizedLayout):
             # The `t()` of a weight. Decoding it in stored order spares a transposing copy.
             return dequantize_per_tensor_fp8(qdata.t(), params.scale, params.orig_dtype).t()
         return dequantize_per_tensor_fp8(qdata, params.scale, params.orig_dtype)
-
-    @classmethod
-    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
-        return qtensor._qdata, qtensor._params.scale
-
-    @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
-        return {"": qdata, "_scale": params.scale}
 
     @classmethod
     def requantize_kwargs(cls, qtensor: QuantizedTensor) -> dict[str, Any]:

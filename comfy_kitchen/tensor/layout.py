@@ -99,6 +99,18 @@ class QuantizedLayout(ABC):
         }
 
 
+class CodesAndScaleLayout(QuantizedLayout):
+    """A format that stores no other tensor."""
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
+        return qtensor._qdata, qtensor._params.scale
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: Tensor, params: Any) -> dict[str, Tensor]:
+        return {"": qdata, "_scale": params.scale}
+
+
 def register_layout_class(name: str, cls: type[QuantizedLayout]) -> None:
     """Adds a layout, or replaces the one of that name. It inherits the ops of its base classes."""
     if not isinstance(name, str):

@@ -10,14 +10,14 @@ from torch import Tensor
 from comfy_kitchen.float_utils import TILE_ROWS, e8m0_to_f32, from_blocked
 from comfy_kitchen.ops import dequantize_mxfp8, quantize_mxfp8, scaled_mm_mxfp8
 from comfy_kitchen.tensor.blocks import BlockScaledLayout, register_block_product
-from comfy_kitchen.tensor.layout import register_layout_class
+from comfy_kitchen.tensor.layout import CodesAndScaleLayout, register_layout_class
 from comfy_kitchen.tensor.params import BuiltinParams
 from comfy_kitchen.tensor.parts import decode_bank, register_row_access
 from comfy_kitchen.tensor.quantized import QuantizedTensor
 from comfy_kitchen.tensor.stochastic import fp8_encoder, is_seed, round_again
 
 
-class TensorCoreMXFP8Layout(BlockScaledLayout):
+class TensorCoreMXFP8Layout(BlockScaledLayout, CodesAndScaleLayout):
     _BLOCK = 32
     _CODES_PER_BYTE = 1
 
@@ -39,14 +39,6 @@ class TensorCoreMXFP8Layout(BlockScaledLayout):
         if qdata.ndim == 3:
             return decode_bank(TensorCoreMXFP8Layout.dequantize, qdata, params)
         return dequantize_mxfp8(qdata, params.scale, params.orig_dtype)
-
-    @classmethod
-    def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, Tensor]:
-        return qtensor._qdata, qtensor._params.scale
-
-    @classmethod
-    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
-        return {"": qdata, "_scale": params.scale}
 
 
 def _product(x: QuantizedTensor, codes: Tensor, params: Any, bias: Tensor | None) -> Tensor:
