@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from weights import (
+    DEVICES,
     FORMAT_OPS,
     ONE_PER_LAYOUT,
     assert_same_results,
@@ -29,7 +30,6 @@ PACKAGE = os.path.dirname(ck.__file__)
 MIB = 2**20
 # device: failing cycles for each step, and the shape of a weight. On a GPU that is 64 MiB of bfloat16.
 SIZES = {"cpu": (1, (128, 256)), "cuda": (8, (4096, 8192))}
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Injected(torch.OutOfMemoryError):
@@ -118,7 +118,7 @@ def run_cycles(call, step_numbers, cycles):
 
 
 def check_failures(call, sources, device, every_step=False):
-    """Fails the first step from each place in the code, or else every step. Returns the names of the steps."""
+    """Fails the first step from each place in the code, or else every step. Returns the steps of a success."""
     saved, wanted, control = tuple(source.clone() for source in sources), call(), Steps()
     assert control.run(call)
     numbers = [None, *(range(control.count) if every_step else control.first_at.values())]
@@ -137,7 +137,7 @@ def check_failures(call, sources, device, every_step=False):
         assert free_after == free
     assert_same_results(tuple(sources), saved)
     assert_same_results(call(), wanted)
-    return [name for name, _ in control.first_at] if not every_step else list(range(control.count))
+    return control
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -170,7 +170,7 @@ def test_each_copy_of_a_transfer(kind, origin, destination):
     weight = make_weight(kind, device, (8192, columns) if device == "cuda" else (128, 256)).to(origin)
     assert device == "cpu" or weight.nbytes == 64 * MIB
     steps = check_failures(lambda: weight.to(destination, copy=True), [weight], device, every_step=True)
-    assert len(steps) == len(parts_of(weight))
+    assert steps.count == len(parts_of(weight))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -183,9 +183,9 @@ def test_each_step_of_an_op(device, name):
         return function(arguments[0], arguments[1].clone()) if name.startswith("stochastic") else function(*arguments)
 
     steps = check_failures(call, tensors_in(arguments), device)
-    assert steps
+    assert steps.count
     if ck.explain(name, *arguments).kernel:
-        assert any(step.startswith("launch") for step in steps)
+        assert any(step.startswith("launch") for step, _ in steps.first_at)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -193,4 +193,12 @@ def test_each_step_of_an_op(device, name):
 def test_each_step_of_a_layer_that_quantizes_its_input(device, kind):
     weight = make_weight(kind, device, SIZES[device][1])
     x = torch.randn(weight.shape, device=device, dtype=weight.dtype)
-    assert len(check_failures(lambda: F.linear(quantize(x, kind), weight), [x, weight], device)) > 3
+    assert check_failures(lambda: F.linear(quantize(x, kind), weight), [x, weight], device).count > 3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_step_of_memmove(device):
+    source = torch.randn(SIZES[device][1], device=device, dtype=torch.bfloat16)
+    target = torch.zeros_like(source)
+    assert check_failures(lambda: ck.memmove(target, source), [source], device, every_step=True).count
+    assert torch.equal(target, source)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FLOATS, assert_same_bits, floats, rotations
+from support import FLOATS, NORMS, ROPES, assert_same_bits, floats, rotations, sample_arguments
 from weights import (
     AWQ,
     DEVICES,
@@ -294,19 +294,15 @@ def test_ops_of_the_formats_take_a_quantized_tensor_for_a_float_one(name):
     assert_same_results(function(*given), function(*tensor.dequantize_args(given)))
 
 
-def test_fused_ops_take_a_quantized_tensor_for_a_float_one():
-    x, gain = quantize(torch.randn(2, 3, 4, 32), "fp8"), quantize(torch.randn(32), "int8")
-    table = rotations(1, 1, 4, 16)
-    calls = {
-        ck.apply_rope: (x, x, table),
-        ck.rms_rope_split_half1: (x, table, gain),
-        ck.adaln: (x, gain, gain),
-        ck.rms_gated_residual: (x, gain, x, gain),
-    }
-    for (function, arguments), mode in itertools.product(calls.items(), MODES):
-        with mode():
-            assert_same_results(function(*arguments), function(*tensor.dequantize_args(arguments)))
-    assert_same_bits(ck.rms_rope1_(x.dequantize(), table, gain), ck.rms_rope1(x, table, gain))
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", [*ROPES, *NORMS])
+def test_fused_ops_take_a_quantized_tensor_for_a_float_one(name, mode):
+    plain = sample_arguments(name)
+    targets = (1 if "1" in name else 2) if name.endswith("_") else 0
+    given = [value if i < targets else quantize(value, "fp8") for i, value in enumerate(plain)]
+    decoded = [value.dequantize() if i >= targets else value.clone() for i, value in enumerate(given)]
+    with mode():
+        assert_same_results(getattr(ck, name)(*given), getattr(ck, name)(*decoded))
 
 
 def test_int8_scales_along_either_axis_of_a_square():

@@ -1,0 +1,25 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import comfy_kitchen as ck
+
+LAYERS = ["runtime", "ops", "tensor", "cli"]
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (package + alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_imports_point_one_way(layer):
+    above = tuple(f"comfy_kitchen.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
+    imports = [
+        (path.name, name) for path in (Path(ck.__file__).parent / layer).glob("*.py") for name in imported_modules(path)
+    ]
+    assert imports
+    assert [(file, name) for file, name in imports if name.startswith(above)] == []
