@@ -21,6 +21,10 @@ constexpr int kChunksPerThread = 4;
 // Narrow rows share a block, or the rate at which blocks start would be the limit.
 constexpr int kSharedBlockThreads = 128;
 
+// Converting operands takes more than the 64 registers that a full block leaves each thread.
+template <Form kForm>
+constexpr int kMaxThreads = kForm == Form::kMixed ? 640 : kMaxBlockThreads;
+
 // One row of a tensor.
 struct Span {
   AnyFloats memory;
@@ -150,7 +154,7 @@ class Row {
 };
 
 template <class Op, class T, Form kForm>
-__global__ void __launch_bounds__(kMaxBlockThreads) row_kernel(const Params<Op> params) {
+__global__ void __launch_bounds__(kMaxThreads<kForm>) row_kernel(const Params<Op> params) {
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool exists = number < params.index.rows;
   int64_t offsets[Op::kTensors];
@@ -207,7 +211,8 @@ class Launch {
 
   const char* find_obstacle() const {
     if (whole_.columns() % width_ != 0) return "a row is not a multiple of 16 bytes";
-    if (whole_.columns() > kMaxBlockThreads * kChunksPerThread * width_) return "a row does not fit in registers";
+    const int threads = is_uniform() ? kMaxThreads<Form::kVector> : kMaxThreads<Form::kMixed>;
+    if (whole_.columns() > threads * kChunksPerThread * width_) return "a row does not fit in registers";
     for (int i = 0; i < Op::kTensors; ++i) {
       if (i > 0 && views_[i].stride(0) == 0) continue;
       if (views_[i].stride(0) != 1) return "a tensor's last axis is strided";
