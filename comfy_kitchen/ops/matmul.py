@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from comfy_kitchen.ops.convrot import INT8_MATRIX
 from comfy_kitchen.ops.layer import add_residual, as_row, float_linear, layer_result
+from comfy_kitchen.ops.matrices import aligned
 from comfy_kitchen.ops.rows import with_packed_rows
 from comfy_kitchen.runtime.op import Op
 
@@ -49,8 +50,8 @@ def has_int_mm(device: torch.device) -> bool:
 def _padded(matrix: Tensor, row_multiple: int) -> Tensor:
     more_rows, more_columns = -matrix.shape[0] % row_multiple, -matrix.shape[1] % COLUMN_MULTIPLE
     if more_rows or more_columns:
-        return functional.pad(matrix, (0, more_columns, 0, more_rows)).contiguous()
-    return matrix.clone() if matrix.is_contiguous() and matrix.data_ptr() % 16 else matrix.contiguous()
+        matrix = functional.pad(matrix, (0, more_columns, 0, more_rows))
+    return aligned(matrix)
 
 
 def _sums_by_floats(a: Tensor, weight: Tensor) -> Tensor:
