@@ -6,14 +6,10 @@
 
 namespace ck::blockscaled {
 
-#ifndef TUNE_MXFP8_WIDTH
-#define TUNE_MXFP8_WIDTH 8
-#endif
-
 struct Mxfp8 {
   static constexpr int kRun = 32;
   static constexpr int kPerByte = 1;
-  static constexpr int kQuantizeWidth = TUNE_MXFP8_WIDTH;
+  static constexpr int kQuantizeWidth = 8;
 
   template <int N>
   CK_DEVICE Encoded<N> encode(const Floats<N>& x, float peak) const {

@@ -30,14 +30,10 @@ struct Format<Float4E2M1> {
 
 namespace blockscaled {
 
-#ifndef TUNE_NVFP4_WIDTH
-#define TUNE_NVFP4_WIDTH 16
-#endif
-
 struct Nvfp4 {
   static constexpr int kRun = 16;
   static constexpr int kPerByte = 2;
-  static constexpr int kQuantizeWidth = TUNE_NVFP4_WIDTH;
+  static constexpr int kQuantizeWidth = 16;
 
   const float* tensor_scale;
   bool hi_first;

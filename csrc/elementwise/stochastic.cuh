@@ -3,10 +3,6 @@
 
 #include "elementwise/skeleton.cuh"
 
-#ifndef TUNE_STOCHASTIC_CHUNKS
-#define TUNE_STOCHASTIC_CHUNKS 2
-#endif
-
 namespace ck::elementwise {
 
 // Adds each byte, in 256ths of a step, to the magnitude of float16(x), and cuts off what F cannot hold.
@@ -28,7 +24,7 @@ CK_DEVICE Floats<N> round_stochastically(const Floats<N>& x, const Pack<uint8_t,
 template <class T, class F>
 struct StochasticParams {
   static constexpr int kWidth = kVectorWidth<T>;
-  static constexpr int kChunks = TUNE_STOCHASTIC_CHUNKS;
+  static constexpr int kChunks = 2;
   static constexpr int kTile = kThreads * kChunks * kWidth;
 
   const T* x;
