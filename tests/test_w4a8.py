@@ -157,6 +157,15 @@ def test_extreme_sizes_survive(target, mode, dtype, size):
 
 
 @every_mode
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_at_the_limit_of_float32_saturate(target, mode, dtype):
+    weight = target.randn(8, 256, dtype=dtype).sign() * torch.finfo(dtype).max
+    stored = quantize(target, weight, mode)
+    assert relative_error(target.call(DEQUANTIZE, **stored, output_dtype=dtype), weight) < 0.5
+    assert target.call(DEQUANTIZE, **stored, output_dtype=torch.float16).abs().eq(65504).float().mean() > 0.99
+
+
+@every_mode
 @pytest.mark.parametrize("shape", [(0, 256), (3, 0)])
 def test_empty_weights(target, mode, shape):
     stored = quantize(target, target.randn(*shape), mode)

@@ -12,7 +12,7 @@ from torch import Tensor
 from comfy_kitchen.ops.float8 import decode_float8, encode_float8
 from comfy_kitchen.ops.matrices import row_slices
 from comfy_kitchen.ops.noise import round_stochastically
-from comfy_kitchen.ops.rotation import rotate
+from comfy_kitchen.ops.rotation import rotate_saturating
 from comfy_kitchen.ops.rounding import round_in_range, saturate
 from comfy_kitchen.ops.w4a8_format import LARGEST_STEP, Stored, pack_planes, to_steps
 
@@ -35,7 +35,7 @@ class Encoded:
 
 
 def rotated_groups(weight: Tensor, group_size: int, convrot_groupsize: int) -> Tensor:
-    rotated = round_in_range(rotate(weight, convrot_groupsize), weight.dtype)
+    rotated = round_in_range(rotate_saturating(weight, convrot_groupsize), weight.dtype)
     return torch.unflatten(rotated, 1, (-1, group_size))
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from comfy_kitchen.ops.float8 import decode_float8
 from comfy_kitchen.ops.matrices import aligned, check_shape, row_slices
-from comfy_kitchen.ops.rotation import require_rotation_group, rotate
-from comfy_kitchen.ops.rounding import round_in_range, saturate
+from comfy_kitchen.ops.rotation import require_rotation_group, rotate_saturating
+from comfy_kitchen.ops.rounding import round_in_range
 
 # The widths of a row's planes. The first has the low bits of the codes.
 PLANES = {3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2)}
@@ -140,10 +140,14 @@ class Stored(NamedTuple):
 
     def values(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """What `to_floats` rounds: float32, and differentiable."""
-        rotated = self._steps(rows) * self.s_channel[rows, None, None]
+        s_channel = self.s_channel[rows, None, None]
+        rotated, is_finite = self._steps(rows) * s_channel, s_channel.isfinite()
         if self.correction is not None:
-            rotated = rotated + self.correction[:, rows].t().unsqueeze(-1)
-        return rotate(round_in_range(rotated.flatten(1), dtype), self.convrot_groupsize)
+            offsets = self.correction[:, rows].t().unsqueeze(-1)
+            rotated, is_finite = rotated + offsets, is_finite & offsets.isfinite()
+        limit = torch.finfo(torch.float32).max
+        rotated = torch.where(is_finite, rotated.clamp(-limit, limit), rotated).flatten(1)
+        return rotate_saturating(round_in_range(rotated, dtype), self.convrot_groupsize, dtype)
 
     def to_floats(self, kernels: Any, dtype: torch.dtype) -> Tensor:
         out = self.qdata.new_empty(self.shape, dtype=dtype)
@@ -151,5 +155,5 @@ class Stored(NamedTuple):
             kernels.dequantize_w4a8(out, *self.for_kernels())
             return out
         for rows in row_slices(out):
-            out[rows] = saturate(self.values(dtype, rows), dtype)
+            out[rows] = self.values(dtype, rows)
         return out

@@ -1,8 +1,7 @@
 // Decodes W4A8 weights: to the INT8 steps that the linear op multiplies by, or to floats without the rotation.
 #pragma once
 
-#include "core/rotation.cuh"
-#include "w4a8/format.cuh"
+#include "w4a8/rotate.cuh"
 
 namespace ck::w4a8 {
 
@@ -22,16 +21,19 @@ struct DecodeParams {
 template <class T, int kGroups>
 CK_DEVICE Run to_weights(const Run& steps, float s_channel, bool corrected, const Floats<kGroups>& offsets,
                          int rotation) {
-  // The rotation makes no value more than 16 times as large; the rest is room for rounding.
-  constexpr float kGrowth = 17.0f;
-  float bound = kGrowth * kLargestStep * fabsf(s_channel);
+  const bool guarded = may_overflow<T>(kLargestStep * fabsf(s_channel) + peak_of(offsets));
   Run values = make_floats<kRun>([&](int i) { return unfused_product(nearest_integer(steps[i]), s_channel); });
   if (corrected) values = make_floats<kRun>([&](int i) { return values[i] + offsets[i * kGroups / kRun]; });
-  values = round_in_range<T>(values, bound + peak_of(offsets));
-  rotate(values, rotation);
-  // The bound knows nothing of the other lanes' offsets.
-  if (corrected) bound = peak_of(values);
-  return saturate<T>(values, bound);
+  if (!guarded) {
+    values = round_to<T>(values);
+  } else {
+    values = make_floats<kRun>([&](int i) {
+      const bool is_finite = fabsf(s_channel) <= FLT_MAX && fabsf(offsets[i * kGroups / kRun]) <= FLT_MAX;
+      return is_finite ? clamp_magnitude(values[i], FLT_MAX) : values[i];
+    });
+    values = round_in_range<T>(values, FLT_MAX);
+  }
+  return rotated(values, rotation, guarded, Format<T>::kMax);
 }
 
 // For fewer than 2^31 runs. A run has kGroups factors: 1, or 4 for groups of 4 and 8 columns.

@@ -2,8 +2,8 @@
 // scale, which depends on the scales of all its groups. The second time, the row comes from the cache.
 #pragma once
 
-#include "core/rotation.cuh"
 #include "w4a8/modes.cuh"
+#include "w4a8/rotate.cuh"
 
 namespace ck::w4a8 {
 
@@ -23,9 +23,9 @@ struct EncodeParams {
 
 template <class T>
 CK_DEVICE Run rotated_run(const void* weight, int64_t offset, bool exists, int rotation) {
-  Run values = exists ? load_floats<kRun>(static_cast<const T*>(weight) + offset) : Run{};
-  rotate(values, rotation);
-  return round_in_range<T>(values, peak_of(values));
+  const Run values = exists ? load_floats<kRun>(static_cast<const T*>(weight) + offset) : Run{};
+  const bool guarded = may_overflow<T>(peak_of(values));
+  return round_in_range<T>(rotated(values, rotation, guarded, FLT_MAX), guarded ? FLT_MAX : 0.0f);
 }
 
 // Hands `body` each run of the block's row. The lanes of the last warp that lie past the row get zeros.
