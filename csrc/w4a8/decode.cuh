@@ -36,6 +36,31 @@ CK_DEVICE Run to_weights(const Run& steps, float s_channel, bool corrected, cons
   return rotated(values, rotation, guarded, Format<T>::kMax);
 }
 
+// A 16-byte store fills half of a 32-byte sector of the cache. So two lanes with consecutive runs trade halves, and
+// fill a sector of the one and then a sector of the other. All lanes of the warp take part.
+template <class T>
+CK_DEVICE void store_in_pairs(T* own, const Pack<T, kRun>& pack, bool exists) {
+  constexpr int kHalf = kVectorWidth<T>, kHalfWords = kVectorBytes / 4;
+  const bool is_odd = threadIdx.x % 2;
+  T* const start = is_odd ? own - kRun + kHalf : own;
+#pragma unroll
+  for (int sector = 0; sector < kRun / (2 * kHalf); ++sector) {
+    Pack<T, kHalf> of_even, of_odd;
+#pragma unroll
+    for (int i = 0; i < kHalfWords; ++i) {
+      const uint32_t low = pack.words[2 * sector * kHalfWords + i],
+                     high = pack.words[(2 * sector + 1) * kHalfWords + i];
+      const uint32_t traded = __float_as_uint(shuffle_xor(__uint_as_float(is_odd ? low : high), 1));
+      of_even.words[i] = is_odd ? traded : low;
+      of_odd.words[i] = is_odd ? high : traded;
+    }
+    if (exists) {
+      of_even.store(start + 2 * sector * kHalf);
+      of_odd.store(start + 2 * sector * kHalf + kRun);
+    }
+  }
+}
+
 // For fewer than 2^31 runs. A run has kGroups factors: 1, or 4 for groups of 4 and 8 columns.
 // INT8 has no NaN, so there a NaN factor is reported by writing it over the row's s_channel.
 template <int kBits, int kGroups, class Out>
@@ -93,8 +118,13 @@ __global__ void __launch_bounds__(kDecodeThreads, 4) decode_kernel(const DecodeP
       });
       values = to_weights<Out>(values, s_channel, corrected, offsets, params.rotation);
     }
-    if (top + step < weight.rows) {
-      store_floats(static_cast<Out*>(params.out) + (int64_t{row} * weight.runs + run) * kRun, values);
+    Out* const target = static_cast<Out*>(params.out) + (int64_t{row} * weight.runs + run) * kRun;
+    const auto pack = Pack<Out, kRun>::encode(values);
+    const bool exists = top + step < weight.rows;
+    if (!kToSteps && weight.runs % 2 == 0) {
+      store_in_pairs(target, pack, exists);
+    } else if (exists) {
+      pack.store(target);
     }
   }
 }

@@ -136,6 +136,13 @@ struct Offset {
   }
 };
 
+// The least integer that is not below the target once clamped like a step. Beyond the steps, that is at infinity.
+CK_DEVICE float first_step_from(float target) {
+  const float ceiling = ceilf(target);
+  const float unless_high = ceiling <= -kLargestStep ? -FLT_MAX : ceiling;
+  return ceiling > kLargestStep ? FLT_MAX : unless_high;
+}
+
 // Takes turns at choosing the levels, and the scale of least squared error for them.
 template <int N, class NearestLevel>
 CK_DEVICE Fit least_squares(const Group<N>& group, float sigma, NearestLevel nearest_level) {
@@ -163,21 +170,28 @@ template <int kCodeBits>
 struct Table : NeedsNoPreparation {
   static constexpr int kBits = kCodeBits;
 
+  // Offsets count bytes, so that a step of the search is one load, one comparison and one addition.
+  static constexpr int kEntry = sizeof(float);
+
+  static CK_DEVICE float at(const float* entries, int offset) {
+    return *reinterpret_cast<const float*>(reinterpret_cast<const char*>(entries) + offset);
+  }
+
   // The first of 2^kBits - 1 ascending entries that is not below, or the place after them.
   template <class IsBelow>
-  static CK_DEVICE const float* search(const float* entries, IsBelow is_below) {
+  static CK_DEVICE int search(const float* entries, IsBelow is_below) {
+    int offset = 0;
 #pragma unroll
-    for (int step = 1 << (kBits - 1); step > 0; step /= 2) {
-      if (is_below(entries[step - 1])) entries += step;
+    for (int step = kEntry << (kBits - 1); step >= kEntry; step /= 2) {
+      if (is_below(at(entries, offset + step - kEntry))) offset += step;
     }
-    return entries;
+    return offset;
   }
 
   template <int N>
   static CK_DEVICE Fit fit(const Group<N>& group, const Options& options) {
     return least_squares(group, fmaxf(group.peak(), kMinScale), [&](float value) {
-      const float* const border = search(options.borders, [&](float entry) { return entry < value; });
-      return border[options.codebook - options.borders];
+      return at(options.codebook, search(options.borders, [&](float border) { return border < value; }));
     });
   }
 
@@ -187,11 +201,17 @@ struct Table : NeedsNoPreparation {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float target = scales.s_channel.divide(group.values[i]);
-      const float* const found =
-          search(options.codebook, [&](float level) { return to_steps(level, scales.s_rel) < target; });
-      const int upper = static_cast<int>(found - options.codebook), lower = max(upper - 1, 0);
-      const float low = to_steps(options.codebook[lower], scales.s_rel), high = to_steps(*found, scales.s_rel);
-      emit(i, high < target || rounding.goes_up(i, target, low, high) ? upper : lower);
+      // A step is below the target if, unclamped and still lifted by the rounder, it is below this.
+      const float reach = first_step_from(target) + kIntegerRounder;
+      const int upper = search(options.codebook, [&](float level) {
+        return unfused_product(level, scales.s_rel) + kIntegerRounder < reach;
+      });
+      const int lower = max(upper - kEntry, 0);
+      const float low = to_steps(at(options.codebook, lower), scales.s_rel);
+      const float high = to_steps(at(options.codebook, upper), scales.s_rel);
+      const bool goes_up = rounding.goes_up(i, target, low, high);
+      // A branch here would keep the searches of the run from overlapping.
+      emit(i, static_cast<uint32_t>(goes_up | (high < target) ? upper : lower) / kEntry);
     }
   }
 };
@@ -213,9 +233,9 @@ struct Uniform {
   };
 
   // Steps reach the target where level * s_rel passes ceil(target) - 1/2, so the level nearest to that point is one of
-  // the two. Beyond the range of the steps, the point lies at infinity.
+  // the two.
   static CK_DEVICE Bracket bracket(float target, float s_rel, float reciprocal) {
-    const float point = target > kLargestStep ? FLT_MAX : target <= -kLargestStep ? -FLT_MAX : ceilf(target) - 0.5f;
+    const float point = first_step_from(target) - 0.5f;
     const float level = nearest_within(point * reciprocal, kTop), steps = to_steps(level, s_rel);
     const bool is_below = steps < target;
     const float other = is_below ? fminf(level + 1.0f, kTop) : fmaxf(level - 1.0f, -kTop);
