@@ -1,11 +1,18 @@
 # Build settings and the manifest of variants.
 
 # A setting comes from -D, else from the environment variable of the same name, else from its default.
+# With KEEP, the build folder remembers the last value that the environment gave.
 function(ck_setting name default description)
   set(${name} "" CACHE STRING "${description}")
   set(value "${${name}}")
   if(value STREQUAL "")
     set(value "$ENV{${name}}")
+  endif()
+  if("KEEP" IN_LIST ARGN)
+    if(value STREQUAL "")
+      set(value "$CACHE{CK_KEPT_${name}}")
+    endif()
+    set(CK_KEPT_${name} "${value}" CACHE INTERNAL "")
   endif()
   string(REGEX REPLACE "[\"']" "" value "${value}")
   string(STRIP "${value}" value)
@@ -23,6 +30,26 @@ function(ck_split text result)
   set(${result} "${items}" PARENT_SCOPE)
 endfunction()
 
+# Reads a path from an environment variable, as typed: perhaps quoted, padded, or starting with ~.
+function(ck_path_from_environment variable result)
+  string(STRIP "$ENV{${variable}}" path)
+  string(REGEX REPLACE "^[\"'](.*)[\"']$" "\\1" path "${path}")
+  if(path MATCHES "^~(/.*)?$")
+    set(path "$ENV{HOME}${CMAKE_MATCH_1}")
+  endif()
+  cmake_path(SET path NORMALIZE "${path}")
+  set(${result} "${path}" PARENT_SCOPE)
+endfunction()
+
+# Removes the cache entries whose names match a pattern.
+function(ck_forget pattern)
+  get_cmake_property(entries CACHE_VARIABLES)
+  list(FILTER entries INCLUDE REGEX "${pattern}")
+  foreach(entry IN LISTS entries)
+    unset(${entry} CACHE)
+  endforeach()
+endfunction()
+
 set(manifest_file "${PROJECT_SOURCE_DIR}/comfy_kitchen/variants.json")
 set(version_file "${PROJECT_SOURCE_DIR}/comfy_kitchen/_version.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${manifest_file}" "${version_file}")
@@ -31,7 +58,10 @@ file(STRINGS "${version_file}" version_line REGEX "^__version__")
 string(REGEX REPLACE ".*\"(.*)\".*" "\\1" CK_VERSION "${version_line}")
 
 function(ck_manifest_architectures variant result)
-  string(JSON array GET "${CK_MANIFEST}" ${variant} architectures)
+  string(JSON array ERROR_VARIABLE same_as_x86 GET "${CK_MANIFEST}" ${variant} architectures_${CMAKE_SYSTEM_PROCESSOR})
+  if(same_as_x86)
+    string(JSON array GET "${CK_MANIFEST}" ${variant} architectures)
+  endif()
   string(REGEX MATCHALL "[a-z0-9-]+" architectures "${array}")
   set(${result} "${architectures}" PARENT_SCOPE)
 endfunction()
