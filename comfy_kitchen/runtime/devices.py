@@ -17,6 +17,8 @@ def native_obstacle(index: int) -> str | None:
     except RuntimeError as error:
         architectures = ", ".join(selection.chosen.architectures)
         obstacle = f"{selection.chosen.package}, built for {architectures}, cannot run on GPU {index} ({error})"
-        warn(f"{obstacle}, so ops run there as plain PyTorch. {remedy(selection.torch_build)}")
+        old_driver = "driver version is insufficient" in str(error)
+        cure = "Update the GPU driver." if old_driver else remedy(selection.torch_build)
+        warn(f"{obstacle}, so ops run there as plain PyTorch. {cure}")
         return obstacle
     return None

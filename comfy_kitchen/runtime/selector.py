@@ -9,6 +9,7 @@ from types import ModuleType
 
 from comfy_kitchen._version import __version__
 from comfy_kitchen.runtime.notice import warn
+from comfy_kitchen.runtime.truncation import truncated_library
 from comfy_kitchen.runtime.variants import MANIFEST, Installed, TorchBuild, find_installed, remedy
 
 OVERRIDE = "COMFY_KITCHEN_VARIANT"
@@ -51,6 +52,8 @@ def _objection(candidate: Installed, selection: Selection) -> str | None:
 
 
 def _try_to_load(candidate: Installed, selection: Selection) -> str | None:
+    if library := truncated_library(candidate.folder):
+        return f"{library} is cut short"
     try:
         selection.module = importlib.import_module(f"{candidate.package}._C")
     except Exception as error:

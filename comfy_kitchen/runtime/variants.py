@@ -112,4 +112,5 @@ def remedy(build: TorchBuild) -> str:
     command = install_command(build)
     if command is None:
         return f"No variant serves torch built for {build}: install a torch for CUDA 12, CUDA 13 or ROCm."
-    return f"To get the {build.variant} kernels, run this in comfy-kitchen's source folder: {command}"
+    wheel = f"install the comfy-kitchen-{build.variant} wheel of this version"
+    return f"To get the {build.variant} kernels, {wheel}, or run this in comfy-kitchen's source folder: {command}"
