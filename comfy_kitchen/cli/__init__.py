@@ -6,12 +6,13 @@ import argparse
 from collections.abc import Sequence
 
 from comfy_kitchen._version import __version__
-from comfy_kitchen.cli import bench, demo, doctor
+from comfy_kitchen.cli import audit, bench, demo, doctor
 
 COMMANDS = {
     "doctor": doctor,
     "demo": demo,
     "bench": bench,
+    "audit": audit,
 }
 
 
