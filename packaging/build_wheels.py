@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import tempfile
 import venv
 from pathlib import Path
@@ -36,20 +37,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def tools_python() -> Path:
     """One lasting environment, since a new isolated one for each build would make every build a full one."""
-    folder = toolchains.cache_folder() / "python"
-    python = folder / ("Scripts/python.exe" if WINDOWS else "bin/python")
+    python = "Scripts/python.exe" if WINDOWS else "bin/python"
     requirements = PACKAGING / "requirements.txt"
-    stamp = folder / requirements.name
-    if not (python.exists() and stamp.exists() and stamp.read_bytes() == requirements.read_bytes()):
-        venv.create(folder, clear=True, with_pip=True, symlinks=not WINDOWS)
-        run(python, "-m", "pip", "install", "--quiet", "-r", requirements)
-        stamp.write_bytes(requirements.read_bytes())
-    return python
+
+    def make(folder: Path) -> None:
+        venv.create(folder, with_pip=True, symlinks=not WINDOWS)
+        run(folder / python, "-m", "pip", "install", "--quiet", "-r", requirements)
+
+    return toolchains.cached("python", sys.base_prefix + sys.version + requirements.read_text(), make) / python
 
 
 def build_front(python: Path, out: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        build = [python, "-m", "build", "--no-isolation"]
+        build = [str(python), "-m", "build", "--no-isolation"]
         run(*build, "--wheel", "--outdir", scratch, ROOT, environment={"COMFY_KITCHEN_FRONT": "1"})
         run(python, PACKAGING / "repair.py", next(Path(scratch).glob("*.whl")), out)
         run(*build, "--sdist", "--outdir", out, ROOT)

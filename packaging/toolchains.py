@@ -1,7 +1,7 @@
 """Fetch a variant's compilers from conda-forge, and print the variables that select them as NAME=value lines."""
 
 import argparse
-import json
+import hashlib
 import os
 import platform
 import shutil
@@ -40,25 +40,32 @@ def cache_folder() -> Path:
     return Path(base) / "comfy-kitchen" / "toolchains"
 
 
+def cached(name: str, contents: str, make: Callable[[Path], None]) -> Path:
+    """Returns the cache's folder for these contents, making it afresh unless an earlier run finished it."""
+    folder = cache_folder() / f"{name}-{hashlib.sha256(contents.encode()).hexdigest()[:8]}"
+    stamp = folder / "finished"
+    if not stamp.exists():
+        print(f"Fetching {name} into {folder}", file=sys.stderr)
+        if folder.exists():
+            shutil.rmtree(folder)
+        make(folder)
+        stamp.touch()
+    return folder
+
+
 def conda_environment(name: str, packages: list[str], finish: Callable[[Path], None] | None = None) -> Path:
-    """Returns the cached environment with these packages, making it if it is absent, unfinished or out of date."""
-    prefix = cache_folder() / name
-    stamp = prefix / "packages.json"
-    if stamp.exists() and stamp.read_text() == json.dumps(packages):
-        return prefix
-    installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if installer is None:
-        raise SystemExit(f"error: fetching {name} takes micromamba, mamba or conda, and none of them is on PATH")
-    if (prefix / "conda-meta").exists():
-        shutil.rmtree(prefix)
-    print(f"Fetching {name} into {prefix}", file=sys.stderr)
-    command = [installer, "create", "-qy", "-p", str(prefix), "--override-channels", "-c", "conda-forge", *packages]
-    if subprocess.run(command, stdout=sys.stderr).returncode:
-        raise SystemExit(f"error: {installer} could not install {' '.join(packages)}")
-    if finish:
-        finish(prefix)
-    stamp.write_text(json.dumps(packages))
-    return prefix
+    def make(prefix: Path) -> None:
+        installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if installer is None:
+            raise SystemExit(f"error: fetching {name} takes micromamba, mamba or conda, and none of them is on PATH")
+        command = [installer, "create", "-y", "-p", str(prefix), "--override-channels", "-c", "conda-forge", *packages]
+        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+        if result.returncode:
+            raise SystemExit(f"{result.stdout}\nerror: {installer} could not install {' '.join(packages)}")
+        if finish:
+            finish(prefix)
+
+    return cached(name, " ".join(packages), make)
 
 
 def fetch(variant: str) -> dict[str, str]:
