@@ -92,12 +92,16 @@ jobs:
           pattern: "{front,${{ matrix.variant }}-${{ matrix.system }}}"
           merge-multiple: true
           path: dist
-      - run: python -m pip install torch numpy pefile pyelftools
+      - name: Install torch, whose default build is for CUDA 12 up to 2.10
+        run: python -m pip install "$TORCH" numpy pefile pyelftools
+        env:
+          TORCH: ${{ matrix.variant == 'cu12' && 'torch==2.10.0' || 'torch' }}
       - run: python -m pip install --no-index --find-links dist "comfy-kitchen[$VARIANT,audit]"
       - run: comfy-kitchen audit dist/comfy_kitchen_"$VARIANT"-*.whl
-      - run: comfy-kitchen doctor
-      - name: Install the runtime that a CUDA 12 torch would bring
-        if: matrix.variant == 'cu12' && runner.os == 'Linux'
+      - if: matrix.platform == 'cuda'
+        run: comfy-kitchen doctor
+      - name: Install the runtime, which that torch does not bring on Arm
+        if: matrix.variant == 'cu12' && matrix.system == 'linux-aarch64'
         run: python -m pip install nvidia-cuda-runtime-cu12
       - name: Load the module
         if: matrix.platform == 'cuda'

@@ -6,8 +6,6 @@ import re
 import subprocess
 from pathlib import Path
 
-from elftools.elf.elffile import ELFFile
-
 from comfy_kitchen._version import __version__
 
 ROOT = Path(__file__).parents[2]
@@ -43,6 +41,4 @@ def prefix_of(toolchain):
 
 
 def runtimes_linked(library):
-    with library.open("rb") as file:
-        tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
-        return [tag.needed for tag in tags if re.match("libcudart|libamdhip", tag.needed)]
+    return re.findall(r"Shared library: \[((?:libcudart|libamdhip).*)\]", succeed("readelf", "-d", library, LC_ALL="C"))

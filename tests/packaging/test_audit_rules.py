@@ -311,6 +311,7 @@ def test_a_foreign_file(tmp_path, capsys, name, contents, message):
 
 
 def test_a_wheel_cut_short_or_holding_a_damaged_module(pack):
+    pytest.importorskip("elftools")
     wheel = pack(b"\x7fELF" + bytes(20))
     with pytest.raises(UnreadableError, match=r"_C\.abi3\.so: it is a truncated or damaged ELF"):
         audit(wheel)
