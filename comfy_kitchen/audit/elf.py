@@ -40,6 +40,8 @@ def _read(data: bytes) -> Binary:
                 for tag in section.iter_tags(f"DT_{kind.upper()}"):
                     (needed if kind == "needed" else rpath).extend(getattr(tag, kind).split(":"))
         elif isinstance(section, GNUVerNeedSection):
+            if section.num_versions() > section["sh_size"]:
+                raise ELFError("it claims more symbol versions than it has room for")
             versions += [version.name for _, of_library in section.iter_versions() for version in of_library]
         elif isinstance(section, SymbolTableSection) and section["sh_type"] == "SHT_DYNSYM":
             exports += [

@@ -62,7 +62,8 @@ def _reading(name: str) -> Iterator[None]:
         raise UnreadableError(f"{name}: {error}") from error
     except OSError as error:
         raise UnreadableError(f"{name}: {error.strerror or error}") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    # zipfile takes a damaged header for an encrypted file, a later format or a badly encoded name.
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
         raise UnreadableError(f"{name}: it is truncated, damaged or not a wheel ({error})") from error
 
 

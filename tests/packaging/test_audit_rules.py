@@ -315,6 +315,9 @@ def test_a_wheel_cut_short_or_holding_a_damaged_module(pack):
     wheel = pack(b"\x7fELF" + bytes(20))
     with pytest.raises(UnreadableError, match=r"_C\.abi3\.so: it is a truncated or damaged ELF"):
         audit(wheel)
-    wheel.write_bytes(wheel.read_bytes()[:-40])
-    with pytest.raises(UnreadableError, match="truncated"):
-        audit(wheel)
+    whole = wheel.read_bytes()
+    format_version = whole.index(b"PK\1\2") + 6
+    for damaged in (whole[:-40], whole[:format_version] + b"\xff" + whole[format_version + 1 :]):
+        wheel.write_bytes(damaged)
+        with pytest.raises(UnreadableError, match="truncated, damaged or not a wheel"):
+            audit(wheel)
