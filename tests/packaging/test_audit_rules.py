@@ -228,6 +228,13 @@ def test_architectures_that_differ_from_the_manifest(workshop, pack):
     assert_breaks_only(pack(module), "architectures", "which its build.json lists", partial=True)
 
 
+def test_an_arm_module_is_held_to_the_arm_list(workshop, pack):
+    module = bytearray(workshop.elf())
+    module[18] = 183  # e_machine: EM_AARCH64
+    wheel = pack(bytes(module), tag="manylinux_2_28_aarch64")
+    assert_breaks_only(wheel, "architectures", "lacks code for 110-real, 87-real")
+
+
 def test_a_record_that_contradicts_the_wheel(workshop, pack):
     assert_breaks_only(pack(workshop.elf(), record={"variant": "cu12"}), "record", "was built as cu12, not cu13")
     assert_breaks_only(pack(workshop.elf(), record={"version": "0.1"}), "record", f"is version 0.1, not {VERSION}")

@@ -228,6 +228,12 @@ def test_architectures_as_people_type_them(folder, toolchain):
         assert folder.record["architectures"] == meant
 
 
+def test_arm_has_its_own_list(folder, toolchain):
+    target = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64", "-DCMAKE_CROSSCOMPILING_EMULATOR=env"]
+    folder.configure(*target, COMFY_CUDA_ARCHS="all", **toolchain("cu13"))
+    assert folder.record["architectures"] == MANIFEST["cu13"]["architectures_aarch64"]
+
+
 def test_the_default_is_this_machines_gpus(folder, toolchain, tmp_path):
     program = tmp_path / "nvidia-smi"
     program.write_text("#!/bin/sh\nprintf '8.9\\n7.0\\n8.9\\n'\n")
