@@ -27,7 +27,7 @@ def load_audit() -> ModuleType:
 
 
 def drop_absolute_rpaths(wheel: Path, scratch: Path) -> Path:
-    """conda-forge's compilers add their own lib folder to every rpath, and auditwheel leaves it there."""
+    """Compilers such as conda-forge's clang add their own lib folder to the rpath, and auditwheel leaves it there."""
     run(sys.executable, "-m", "wheel", "unpack", "--dest", scratch / "unpacked", wheel)
     (tree,) = (scratch / "unpacked").iterdir()
     for library in tree.rglob("*.so"):

@@ -79,9 +79,17 @@ def _fetch_cuda(variant: str) -> dict[str, str]:
         prefix = conda_environment(variant, [*packages, "cuda-nvcc-impl", "cuda-cudart-static"])
         return {"CUDACXX": (prefix / "Library" / "bin" / "nvcc.exe").as_posix()}
     packages += ["cuda-nvcc", f"gxx_{_CONDA_LINUX}=13", f"sysroot_{_CONDA_LINUX}={GLIBC}"]
-    programs = conda_environment(variant, packages) / "bin"
+    programs = conda_environment(variant, packages, _drop_gcc_rpath) / "bin"
     host_compiler = str(programs / f"{platform.machine()}-conda-linux-gnu-g++")
     return {"CUDACXX": str(programs / "nvcc"), "CXX": host_compiler, "CUDAHOSTCXX": host_compiler}
+
+
+def _drop_gcc_rpath(prefix: Path) -> None:
+    """This g++ adds its own lib folder to every link, unquoted, and so cannot link from a path with a space."""
+    for specs in prefix.glob("lib/gcc/*/*/specs"):
+        text = specs.read_text().replace(f"-rpath {prefix}/lib", "")
+        specs.unlink()  # it may be a hard link into the package cache
+        specs.write_text(text)
 
 
 def _fetch_hip(variant: str) -> dict[str, str]:
