@@ -195,3 +195,10 @@ def test_the_rotating_quantizer_of_the_cuda_backend():
     codes, scales = ck.backends.cuda.quantize_int8_rowwise_convrot64(x, 64, input_act="swiglu")
     product = ck.mm_int8(codes, w._qdata.t()) * scales * w.params.scale.t()
     assert relative_error(product, w.linear_input_act(x, input_act="swiglu")) < 0.015
+
+
+@pytest.mark.parametrize("probe", [name for name in ck.__all__ if name.endswith("_is_available")])
+def test_no_probe_promises_a_missing_op(probe):
+    """ComfyUI asks at import, and calls the op only after a yes."""
+    assert getattr(ck, probe)("cpu") is False
+    assert not getattr(ck, probe)() or hasattr(ck, probe.removesuffix("_is_available"))

@@ -75,4 +75,4 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         return int(torch.cuda.max_memory_allocated(device) - before)
     with _CpuStorageTracker() as tracker:
         call()
-    return tracker.peak
+    return int(tracker.peak)

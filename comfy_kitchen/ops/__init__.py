@@ -11,6 +11,7 @@ from comfy_kitchen.ops.memory import *  # noqa: F403
 from comfy_kitchen.ops.mxfp8 import *  # noqa: F403
 from comfy_kitchen.ops.norm import *  # noqa: F403
 from comfy_kitchen.ops.nvfp4 import *  # noqa: F403
+from comfy_kitchen.ops.probes import *  # noqa: F403
 from comfy_kitchen.ops.rope import *  # noqa: F403
 from comfy_kitchen.ops.svdquant import *  # noqa: F403
 from comfy_kitchen.ops.w4a4 import *  # noqa: F403
