@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 
 # Without a GPU the kernels are only compiled and their bindings tested, so one architecture is enough.
 ifeq ($(shell command -v nvidia-smi),)
-export COMFY_CUDA_ARCHS ?= 89-real
+export COMFY_CUDA_ARCHS ?= 90-real
 endif
 
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-build-isolation --config-settings=build-dir=build/venv

@@ -1,19 +1,24 @@
-# How the module _C is linked and installed, and the record from which the selector learns what it is.
+# How the module _C is compiled, linked and installed, and the record from which the selector learns what it is.
 
-set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
-                                    HIP_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-if(MSVC)
-  set_target_properties(_C PROPERTIES MSVC_RUNTIME_LIBRARY MultiThreaded)
-  target_compile_definitions(_C PRIVATE NOMINMAX)
-  # Standard C++ in place of MSVC's dialect, whose lambdas cannot see constexpr locals.
-  set(conformance /permissive- /Zc:__cplusplus /Zc:lambda /Zc:preprocessor /utf-8 /bigobj)
-  list(JOIN conformance "," for_nvcc)
-  target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${conformance}>"
-                                    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${for_nvcc}>")
-else()
-  target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall;-Wextra>"
-                                    "$<$<AND:$<COMPILE_LANGUAGE:CXX,HIP>,$<BOOL:${CK_WARNINGS_AS_ERRORS}>>:-Werror>")
-endif()
+foreach(target _C ${CK_TIER_TARGETS})
+  target_include_directories(${target} PRIVATE csrc)
+  target_link_libraries(${target} PRIVATE ck_runtime)
+  set_target_properties(${target} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden
+                                             HIP_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  if(MSVC)
+    set_target_properties(${target} PROPERTIES MSVC_RUNTIME_LIBRARY MultiThreaded)
+    target_compile_definitions(${target} PRIVATE NOMINMAX)
+    # Standard C++ in place of MSVC's dialect, whose lambdas cannot see constexpr locals.
+    set(conformance /permissive- /Zc:__cplusplus /Zc:lambda /Zc:preprocessor /utf-8 /bigobj)
+    list(JOIN conformance "," for_nvcc)
+    target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${conformance}>"
+                                             "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${for_nvcc}>")
+  else()
+    target_compile_options(${target} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CXX,HIP>:-Wall;-Wextra>"
+      "$<$<AND:$<COMPILE_LANGUAGE:CXX,HIP>,$<BOOL:${CK_WARNINGS_AS_ERRORS}>>:-Werror>")
+  endif()
+endforeach()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   if(NOT CK_RPATH)
     string(JSON runtime_folder GET "${CK_MANIFEST}" ${CK_VARIANT} torch_runtime_folder)

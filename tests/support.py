@@ -1,12 +1,16 @@
 """What the tests share: where a call runs, inputs in awkward layouts, and comparison with float64."""
 
+import functools
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import comfy_kitchen as ck
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.explain import Planner
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.selector import selection
@@ -136,6 +140,15 @@ def on_gpu(tensor, index=0, **changes):
     )
 
 
+@contextmanager
+def as_card(arch):
+    """Dispatch chooses as on that NVIDIA card: for GPU tensors, and for CPU tensors in `plans_without_gpu`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(devices.ARCH_OVERRIDE, str(arch))
+        patch.setattr(devices, "card", functools.cache(devices.card.__wrapped__))
+        yield
+
+
 def plans_without_gpu(kernels, name, *args, **kwargs):
     """Takes an op's native path with CPU tensors as far as the launch, and lists the kernels that it would start."""
 
@@ -143,5 +156,9 @@ def plans_without_gpu(kernels, name, *args, **kwargs):
         return kernels.plan(binding, *(on_gpu(item) if torch.is_tensor(item) else item for item in arguments))
 
     planner = Planner(SimpleNamespace(plan=plan))
-    OPS[name].native(planner, *OPS[name].bind(*args, **kwargs))
+    arch = devices.assumed_arch()
+    card = devices.describe_nvidia("", arch, arch, hasattr(kernels, "hopper_gemm"), 132) if arch else devices.Card()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "card", lambda device: card)
+        OPS[name].native(planner, *OPS[name].bind(*args, **kwargs))
     return [kernel for _, kernel, _, _ in planner.plans]

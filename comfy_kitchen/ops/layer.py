@@ -59,6 +59,10 @@ def layer_result(x: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
     return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
 
 
+def layer_shape(x: Tensor, outputs: int) -> tuple[int, ...]:
+    return *x.shape[:-1], outputs
+
+
 def as_row(vector: Tensor, like: Tensor) -> Tensor:
     return vector.to(like.device).reshape(-1)
 

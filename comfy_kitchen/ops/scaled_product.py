@@ -14,6 +14,7 @@ from torch import Tensor
 from comfy_kitchen.float_utils import blocked_shape
 from comfy_kitchen.ops.block_scaled import tile_rows
 from comfy_kitchen.ops.float8 import encode_float8
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.dtypes import FP8
 from comfy_kitchen.runtime.rules import Refusal, require_shape
 
@@ -32,10 +33,8 @@ SwizzleType: Any = getattr(torch.nn.functional, "SwizzleType", None) or enum.Enu
 _MM_TAKES_OUT_DTYPE = hasattr(torch.ops.aten.mm, "dtype_out")
 
 
-@functools.cache
 def capability(device: torch.device) -> tuple[int, int]:
-    """(0, 0) for anything but a GPU of torch.cuda."""
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    return devices.card(device).capability
 
 
 def has_block_scaled_product(device: torch.device) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from comfy_kitchen.ops.matmul import integer_linear
 from comfy_kitchen.ops.nibbles import unpack_nibbles
 from comfy_kitchen.ops.rotation import require_rotation_group
 from comfy_kitchen.ops.rows import row_blocks, with_packed_rows
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, row_limits_rule
 
@@ -172,11 +172,9 @@ def _check_linear(
     _check_groups(x.shape[-1], group, quant_group)
 
 
-@functools.cache
 def prefers_int8(device: torch.device) -> bool:
-    return bool(torch.version.cuda and device.type == "cuda") and not (
-        (7, 5) <= torch.cuda.get_device_capability(device) < (9, 0)
-    )
+    arch = devices.card(device).arch
+    return arch > 0 and not 75 <= arch < 90
 
 
 def _linear(

@@ -1,10 +1,31 @@
 """Facts about each GPU, found on first use."""
 
+from __future__ import annotations
+
 import functools
+import os
+import re
+from typing import NamedTuple
+
+import torch
 
 from comfy_kitchen.runtime.notice import warn
 from comfy_kitchen.runtime.selector import selection
 from comfy_kitchen.runtime.variants import remedy
+
+ARCH_OVERRIDE = "COMFY_KITCHEN_ARCH"
+# Turing cards without tensor cores.
+_LESSER_TURING = re.compile(r"GTX 16|\bMX\d|\bT(400|500|550|600|1000|1200|2000)\b")
+
+
+class Card(NamedTuple):
+    """What dispatch may assume of a device. The defaults describe anything that is no GPU of torch.cuda."""
+
+    capability: tuple[int, int] = (0, 0)  # for torch's kernels: never more than the hardware has
+    tier: str = "simt"
+    arch: int = 0  # choose as on this NVIDIA card, such as 86
+    compiled: int = 0  # the architecture whose code the driver runs
+    multiprocessors: int = 1
 
 
 @functools.cache
@@ -22,3 +43,37 @@ def native_obstacle(index: int) -> str | None:
         warn(f"{obstacle}, so ops run there as plain PyTorch. {cure}")
         return obstacle
     return None
+
+
+def assumed_arch() -> int | None:
+    """From the environment, spelled as 86, 8.6 or sm_86."""
+    typed = os.environ.get(ARCH_OVERRIDE, "").strip()
+    match = re.fullmatch(r"(?:sm_?|compute_)?([7-9]|1\d)\.?(\d)[af]?", typed.strip("\"'").lower())
+    if typed and not match:
+        warn(f"{ARCH_OVERRIDE}={typed!r} is ignored: it must be an architecture from 70 on, such as 86.")
+    return int(match[1] + match[2]) if match else None
+
+
+def describe_nvidia(name: str, real: int, compiled: int, has_wgmma: bool, multiprocessors: int) -> Card:
+    assumed = assumed_arch()
+    arch = assumed or real
+    if min(arch, compiled) < 75 or (not assumed and real == 75 and _LESSER_TURING.search(name)):
+        tier = "simt"
+    else:
+        tier = "sm90" if arch == real == 90 and has_wgmma else "mma"
+    return Card(divmod(min(arch, real), 10), tier, arch, compiled, multiprocessors)
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    """`device` is a tensor's, and so has an index."""
+    if device.type != "cuda":
+        return Card()
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Card((found.major, found.minor), multiprocessors=found.multi_processor_count)
+    compiled, has_wgmma = 0, False
+    if selection.module and selection.chosen and not native_obstacle(device.index):
+        compiled = selection.module.probe(device.index)
+        has_wgmma = any(name.startswith("90a") for name in selection.chosen.architectures)
+    return describe_nvidia(found.name, 10 * found.major + found.minor, compiled, has_wgmma, found.multi_processor_count)

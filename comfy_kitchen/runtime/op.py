@@ -16,7 +16,7 @@ from comfy_kitchen.exceptions import BackendNotFoundError, NoCapableBackendError
 from comfy_kitchen.runtime import rules
 from comfy_kitchen.runtime.custom_op import CustomOp
 from comfy_kitchen.runtime.notice import warn
-from comfy_kitchen.runtime.overlap import require_separate_targets
+from comfy_kitchen.runtime.overlap import require_separate_targets, takes_rows_directly
 from comfy_kitchen.runtime.registry import logger, registry
 from comfy_kitchen.runtime.selector import selection
 
@@ -27,6 +27,7 @@ OPS: dict[str, Op[Any]] = {}
 # Choices depend on shapes, so a process that sees ever new ones has to forget.
 MAX_CHOICES = 4096
 
+_CONTROLS = ("backend", "out")
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _PLAIN_TYPES = frozenset({float, int, bool, type(None), torch.dtype})  # isinstance(..., Tensor) is slow to say no
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -44,7 +45,7 @@ class Implementation:
 class Op(Generic[Result]):
     """One op: its schema, fake, gradient and backends. The public function forwards to it.
 
-    All callables take the public function's arguments by position, without `backend`.
+    All callables take the public function's arguments by position, without `backend` and `out`.
 
     function: the public function, which gives the name, the parameter names and their defaults.
     schema: for `torch.ops.comfy_kitchen`. An op that works in place marks its targets there, and returns them.
@@ -58,6 +59,9 @@ class Op(Generic[Result]):
     any_device: parameters that the implementations move to the first tensor's device themselves.
     prepare: maps the arguments to the forms that the schema has, where the public function takes more and does so too.
     may_overlap: the op is right even if its target shares memory with another argument.
+    result: the shape and dtype of the one result, for an op whose public function takes `out`. `eager` and `native`
+        then take that keyword too: rows that are packed and evenly spaced, and overlap nothing unless they are exactly
+        the argument `residual`. Such an op needs no `fake`.
     """
 
     def __init__(
@@ -67,7 +71,7 @@ class Op(Generic[Result]):
         schema: str,
         params: Mapping[str, ParamConstraint],
         eager: Callable[..., Any],
-        fake: Callable[..., Any],
+        fake: Callable[..., Any] | None = None,
         check: Callable[..., None] | None = None,
         native: Callable[..., Any] | None = None,
         native_rules: Sequence[CallRule] = (),
@@ -75,12 +79,14 @@ class Op(Generic[Result]):
         any_device: Sequence[str] = (),
         prepare: Callable[..., tuple[Any, ...]] | None = None,
         may_overlap: bool = False,
+        result: Callable[..., tuple[Sequence[int], torch.dtype]] | None = None,
     ) -> None:
         self.name = function.__name__
         self.function = function
         self.native = native
         whole = inspect.signature(function)
-        self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name != "backend"])
+        self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in _CONTROLS])
+        self._result = result
         self.names = tuple(self.signature.parameters)
         self._prepare = prepare
         self._custom = CustomOp(schema, self.names)
@@ -103,7 +109,7 @@ class Op(Generic[Result]):
             self.implementations[selection.backend] = Implementation(selection.backend, run, on_gpu)
 
         try:
-            self._custom.register(self._run_below_torch, fake, formula)
+            self._custom.register(self._run_below_torch, fake or self._new_result, formula)
         except Exception as error:  # one op that this torch refuses must not take down the import
             warn(f"{self.name} could not be registered with torch, so it has no gradient and cannot be traced: {error}")
         OPS[self.name] = self
@@ -114,6 +120,27 @@ class Op(Generic[Result]):
             return self._run_through_torch(backend, arguments)
         key = self._key(backend, arguments)
         return self._run_through_torch(backend, arguments) if key is None else self._run(backend, arguments, key)
+
+    def into(self, out: torch.Tensor | None, backend: str | Implementation | None, *arguments: Any) -> Result:
+        """Where the kernels cannot write to `out` directly, the result is computed apart and copied."""
+        if out is None:
+            return self(backend, *arguments)
+        if not isinstance(out, _Tensor):
+            raise TypeError(f"out: must be a tensor or None, not {type(out).__name__}")
+        traced = torch.compiler.is_compiling() or _dispatch_modes() or _function_transforms() or _jit_tracing()
+        key = None if traced or self._key(None, (out,)) is None else self._key(backend, arguments)
+        if key is None:
+            result = cast(torch.Tensor, self._run_through_torch(backend, arguments))
+            rules.require_out(out, result.shape, result.dtype, result.device)
+            return cast(Result, out.copy_(result))
+        chosen = self._chosen(backend, arguments, key)
+        assert self._result is not None
+        rules.require_out(out, *self._result(*arguments), arguments[0].device)
+        if chosen.constraints is None or not takes_rows_directly(out, self.names, arguments):
+            return cast(Result, out.copy_(chosen.run(*arguments)))
+        chosen.run(*arguments, out=out)
+        torch.autograd.graph.increment_version(out)
+        return cast(Result, out)
 
     def bind(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         bound = self.signature.bind(*args, **kwargs)
@@ -127,10 +154,11 @@ class Op(Generic[Result]):
 
         @wraps(self.function)
         def call(*args: Any, **kwargs: Any) -> Result:
+            out = kwargs.pop("out", None) if self._result else None
             if implementation is None:
                 raise BackendNotFoundError(backend, registry.list_backends()[backend]["unavailable_reason"])
             complete = len(args) == len(self.names) and not kwargs and not self._prepare
-            return self(implementation, *(args if complete else self.bind(*args, **kwargs)))
+            return self.into(out, implementation, *(args if complete else self.bind(*args, **kwargs)))
 
         call.__signature__ = self.signature  # type: ignore[attr-defined]
         call.implementation = implementation  # type: ignore[attr-defined]
@@ -165,7 +193,9 @@ class Op(Generic[Result]):
                 return None
         return tuple(parts)
 
-    def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
+    def _chosen(
+        self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None
+    ) -> Implementation:
         choices = registry.choices
         try:
             chosen = choices.get(key)
@@ -179,6 +209,10 @@ class Op(Generic[Result]):
                 choices[key] = chosen
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("Backend %s serves %s", chosen.backend, self.name)
+        return cast(Implementation, chosen)
+
+    def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
+        chosen = self._chosen(backend, arguments, key)
         result: Result
         if self._written:
             require_separate_targets(self.names, arguments, self._separate)
@@ -205,6 +239,11 @@ class Op(Generic[Result]):
             chosen = Implementation(name, lambda *arguments: function(**dict(zip(self.names, arguments, strict=True))))
         assert chosen is not None
         return chosen, registry.offered_only_by(self.name, [item.constraints for item in self.implementations.values()])
+
+    def _new_result(self, *arguments: Any) -> torch.Tensor:
+        assert self._result is not None
+        shape, dtype = self._result(*arguments)
+        return cast(torch.Tensor, arguments[0].new_empty(shape, dtype=dtype))
 
     def _targets(self, arguments: tuple[Any, ...]) -> Any:
         targets = tuple(arguments[i] for i in self._written)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -59,19 +60,51 @@ def _overlap(first: Layout, second: Layout, distance: int) -> bool:
     return _touch(_phantom(first, max(0, -distance)), _phantom(second, max(0, distance)))
 
 
+def _place(value: Any) -> tuple[Layout, int] | None:
+    if isinstance(value, torch.Tensor) and value.numel() and not value.is_meta:
+        return (value.shape, value.stride(), value.element_size()), value.data_ptr()
+    return None
+
+
+def _meet(first: tuple[Layout, int], second: tuple[Layout, int]) -> bool:
+    distance = second[1] - first[1]
+    return -_span_bytes(second[0]) < distance < _span_bytes(first[0]) and _overlap(first[0], second[0], distance)
+
+
+def _require_distinct_elements(name: str, layout: Layout) -> None:
+    if _overlaps_itself(layout):
+        raise ValueError(f"{name}: is written in place, so its elements must not overlap one another")
+
+
 def require_separate_targets(names: Sequence[str], arguments: Sequence[Any], targets: Sequence[int]) -> None:
     """Raises ValueError if a write to one element of a target would change any other element of any argument."""
-    placed = {}
-    for i, value in enumerate(arguments):
-        if isinstance(value, torch.Tensor) and value.numel() and not value.is_meta:
-            layout, start = (value.shape, value.stride(), value.element_size()), value.data_ptr()
-            placed[i] = layout, start, start + _span_bytes(layout)
+    placed = {i: place for i, value in enumerate(arguments) if (place := _place(value))}
     for target in targets:
         if target not in placed:
             continue
-        layout, start, end = placed.pop(target)
-        if _overlaps_itself(layout):
-            raise ValueError(f"{names[target]}: is written in place, so its elements must not overlap one another")
-        for other, (other_layout, other_start, other_end) in placed.items():
-            if start < other_end and other_start < end and _overlap(layout, other_layout, other_start - start):
+        place = placed.pop(target)
+        _require_distinct_elements(names[target], place[0])
+        for other, other_place in placed.items():
+            if _meet(place, other_place):
                 raise ValueError(f"{names[target]}: is written in place, so it must not overlap {names[other]}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_matrix(layout: Layout) -> bool:
+    *leading, last = zip(layout[0], layout[1], strict=True)
+    steps = [axis for axis in leading if axis[0] > 1]
+    evenly_spaced = all(outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(steps))
+    return evenly_spaced and (last[0] == 1 or last[1] == 1)
+
+
+def takes_rows_directly(out: torch.Tensor, names: Sequence[str], arguments: Sequence[Any]) -> bool:
+    """Whether `out` can be viewed as a matrix with packed rows, and written while the arguments are still read."""
+    place = _place(out)
+    if place is None:
+        return False
+    _require_distinct_elements("out", place[0])
+    for name, value in zip(names, arguments, strict=True):
+        other = _place(value)
+        if other and _meet(place, other) and not (name == "residual" and other == place and value.dtype == out.dtype):
+            return False
+    return _is_matrix(place[0])

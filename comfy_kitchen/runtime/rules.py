@@ -127,3 +127,12 @@ def row_limits_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
         if tensor.ndim and max(tensor.shape[-1], tensor.shape[:-1].numel()) > MAX_NATIVE_EXTENT:
             return ValidationResult.fail(name, "has 2^31 or more rows or columns")
     return ValidationResult.ok()
+
+
+def require_out(out: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+    if out.shape != tuple(shape):
+        raise ValueError(f"out: shape must be {tuple(shape)}, not {tuple(out.shape)}")
+    if out.dtype != dtype:
+        raise TypeError(f"out: dtype must be {dtype}, not {out.dtype}")
+    if out.device != device:
+        raise ValueError(f"out: device must be {device}, not {out.device}")

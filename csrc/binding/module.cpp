@@ -50,8 +50,8 @@ PyObject* plan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 
 PyObject* probe(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return translate_errors([&] {
-    probe_device(static_cast<int>(Call(arguments, count, false).integer("device", 0, INT32_MAX)));
-    Py_RETURN_NONE;
+    const int64_t device = Call(arguments, count, false).integer("device", 0, INT32_MAX);
+    return PyLong_FromLong(probe_device(static_cast<int>(device)));
   });
 }
 
@@ -63,7 +63,7 @@ PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* 
 PyObject* create_module() {
   static PyMethodDef methods[] = {
       method("plan", plan, "plan(name, *arguments): check a call and return (tier, kernel, faster kernel, reason)."),
-      method("probe", probe, "probe(device): raise RuntimeError unless this build's kernels load on that GPU."),
+      method("probe", probe, "probe(device): the architecture whose code runs on that GPU, or RuntimeError if none."),
       {}};
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

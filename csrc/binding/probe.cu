@@ -9,10 +9,11 @@ __global__ void probe_kernel() {}
 
 }  // namespace
 
-void probe_device(int device) {
+int probe_device(int device) {
   const DeviceGuard guard(device);
   CK_RUNTIME(FuncAttributes) attributes;
   check(CK_RUNTIME(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(probe_kernel)), "loading a kernel");
+  return attributes.ptxVersion;
 }
 
 }  // namespace ck

@@ -2,7 +2,8 @@
 
 namespace ck {
 
-// Throws GpuError unless the driver can load this build's kernels on the device. Launches nothing.
-void probe_device(int device);
+// The architecture, such as 86, for which the code was compiled that the driver picks for the device. Throws GpuError
+// if it can load none. Launches nothing.
+int probe_device(int device);
 
 }  // namespace ck

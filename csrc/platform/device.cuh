@@ -46,14 +46,24 @@ CK_DEVICE bool any_lane(bool condition) {
 #endif
 }
 
+// A kernel has to ask for more than 48 KB, on each device.
 template <class Params>
-void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, Stream stream, Params params) {
+void allow_shared_memory(void (*kernel)(Params), int bytes) {
+  if (bytes <= 48 * 1024) return;
+  check(CK_RUNTIME(FuncSetAttribute)(reinterpret_cast<const void*>(kernel),
+                                     CK_RUNTIME(FuncAttributeMaxDynamicSharedMemorySize), bytes),
+        "reserving shared memory");
+}
+
+template <class Params>
+void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, Stream stream, Params params, int shared_bytes = 0) {
   // 4 KB is the limit of the drivers and cards that predate CUDA 12.1's larger parameter space.
   static_assert(sizeof(Params) <= 4096);
   if (blocks > INT32_MAX) throw GpuError("launching a kernel: the input needs more than 2^31 - 1 blocks");
+  allow_shared_memory(kernel, shared_bytes);
   void* arguments[] = {&params};
   check(CK_RUNTIME(LaunchKernel)(reinterpret_cast<const void*>(kernel), dim3(static_cast<unsigned>(blocks)), threads,
-                                 arguments, 0, stream),
+                                 arguments, shared_bytes, stream),
         "launching a kernel");
 }
 

@@ -1,0 +1,26 @@
+// Copies from global to shared memory that bypass the registers. For sm_80 and later.
+#pragma once
+
+#include "platform/device.cuh"
+
+namespace ck {
+
+CK_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// 16 aligned bytes, or zeros unless `exists`; the source is then not read.
+CK_DEVICE void copy_async(uint32_t target, const void* source, bool exists = true) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most kPending of this thread's committed groups are in flight.
+template <int kPending>
+CK_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace ck
