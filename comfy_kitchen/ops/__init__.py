@@ -2,6 +2,7 @@
 
 from comfy_kitchen.ops.awq import *  # noqa: F403
 from comfy_kitchen.ops.convrot import *  # noqa: F403
+from comfy_kitchen.ops.float_linear import *  # noqa: F403
 from comfy_kitchen.ops.fp8 import *  # noqa: F403
 from comfy_kitchen.ops.fp8_product import *  # noqa: F403
 from comfy_kitchen.ops.int8 import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""INT8 and 16-bit linear layers.
+"""INT8 linear layers.
 
 Rounding has no useful derivative, so a quantized layer has the gradients of the float layer on its decoded weight.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from comfy_kitchen.constraints import ExactDims, MinDims
+from comfy_kitchen.constraints import MinDims
 from comfy_kitchen.ops.convrot import INT8_MATRIX, dequantize_int8_convrot_weight_dtype, require_whole_tiles, untile
 from comfy_kitchen.ops.int8 import dequantize_int8_simple_dtype
 from comfy_kitchen.ops.integer_rows import quantize_rows
@@ -31,9 +31,9 @@ from comfy_kitchen.ops.matmul import integer_linear
 from comfy_kitchen.ops.rotation import require_rotation_group
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE
 from comfy_kitchen.runtime.op import Op
-from comfy_kitchen.runtime.rules import Refusal, floats, require_epsilon, row_limits_rule
+from comfy_kitchen.runtime.rules import floats, require_epsilon, row_limits_rule
 
-__all__ = ["fp16_linear", "int8_linear", "int8_linear_modulated", "int8_linear_rms_modulated"]
+__all__ = ["int8_linear", "int8_linear_modulated", "int8_linear_rms_modulated"]
 
 DEFAULT_DTYPE = torch.bfloat16
 _INT8_PARAMS = {
@@ -254,39 +254,4 @@ _RMS_MODULATED = _declare_modulated(
     int8_linear_rms_modulated,
     _rms_modulate,
     {"norm_weight": "Tensor", "norm_eps": "float", "modulation_scale": "Tensor"},
-)
-
-
-def fp16_linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    residual_scale: Tensor | None = None,
-    *,
-    backend: str | None = None,
-) -> Tensor:
-    """`residual + residual_scale * F.linear(x, weight, bias)` in the float dtype that x and the weight share."""
-    return _FP16(backend, x, weight, bias, residual, residual_scale)
-
-
-def _check_fp16(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> None:
-    if weight.dtype != x.dtype:
-        raise Refusal("weight", f"dtype must be that of x, {x.dtype}, not {weight.dtype}")
-    check_layer(x, weight.shape[0], weight.shape[1], bias, residual=residual, residual_scale=scale)
-
-
-def _fp16(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, scale: Tensor | None) -> Tensor:
-    return add_residual(float_linear(x, weight, bias), residual, scale).contiguous()
-
-
-_FP16 = Op(
-    fp16_linear,
-    schema="fp16_linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None,"
-    " Tensor? residual_scale=None) -> Tensor",
-    params={"x": floats(MinDims(1)), "weight": floats(ExactDims(2)), "bias": floats(), **_RESIDUAL_PARAMS},
-    check=_check_fp16,
-    formula=_fp16,
-    eager=_fp16,
-    fake=lambda x, weight, *_: layer_result(x, weight.shape[0], x.dtype),
 )
