@@ -10,7 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 import comfy_kitchen as ck
-from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.runtime.explain import Planner
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.selector import selection
@@ -146,6 +146,13 @@ def as_card(arch):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(devices.ARCH_OVERRIDE, str(arch))
         patch.setattr(devices, "card", functools.cache(devices.card.__wrapped__))
+        yield
+
+
+@contextmanager
+def small_scratch(size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scratch, "scratch_bytes", lambda: size)
         yield
 
 

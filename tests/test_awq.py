@@ -6,7 +6,6 @@ from lowbit import assert_near, awq_weight, fields, per_column
 from support import floats, laid_out, layouts
 
 import comfy_kitchen as ck
-from comfy_kitchen.ops import awq
 
 DEQUANTIZE, LINEAR = "dequantize_awq_w4a16", "gemv_awq_w4a16"
 
@@ -54,8 +53,16 @@ def test_linear_on_any_shape_layout_and_dtype(target, leading, dtype, x_dtype, l
     assert_near(out, want, max(torch.finfo(dtype).eps, 1e-6))
 
 
-def test_a_large_weight_goes_in_blocks_and_passes_gradients(target, monkeypatch):
-    monkeypatch.setattr(awq, "_BLOCK_BYTES", 1000)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_few_rows_meet_the_decoded_weight_bit_for_bit(target, dtype):
+    weight = awq_weight(40, 128, 32, dtype, target.device)
+    largest = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max / 9)
+    weight["wscales"][0, :3] = target.tensor([largest, largest / 6, 2.0**-20], dtype)
+    picked = target.call(LINEAR, torch.eye(32, 128, dtype=dtype, device=target.device), **weight)
+    assert torch.equal(picked, ck.dequantize_awq_w4a16(**weight)[:, :32].t())
+
+
+def test_gradients(target):
     weight = awq_weight(40, 128, device=target.device)
     x, bias, seed = target.randn(2, 3, 128).requires_grad_(), target.randn(40).requires_grad_(), target.randn(2, 3, 40)
     y, exact = target.call(LINEAR, x, **weight, bias=bias), weight_by_formula(**weight).double()

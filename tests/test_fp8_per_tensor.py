@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from support import FLOATS, assert_same_bits, floats, laid_out, layouts
 
 import comfy_kitchen as ck
+from comfy_kitchen.ops.peak import scale_to_fit
 
 FORMATS = [torch.float8_e4m3fn, torch.float8_e5m2]
 QUANTIZE, DEQUANTIZE = "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8"
@@ -111,3 +112,16 @@ def test_results_carry_no_gradient(target):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ck.NoCapableBackendError, match=message):
         call(torch.randn(4), torch.tensor(1.0))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("count", [0, 1, 8191, 3 * 8192 + 5])
+@pytest.mark.parametrize("peak", [0.0, -1e-4, 7.3, -60000.0, torch.inf, torch.nan])
+def test_the_automatic_scale_is_the_same_everywhere(target, dtype, count, peak):
+    for layout in ("packed", "misaligned"):
+        x = target.randn(count, dtype=dtype, layout=layout).mul_(1e-6 if peak else 0)
+        x[count // 2 : count // 2 + 1] = peak
+        scale = scale_to_fit(x, 448.0, backend=target.backend)
+        assert_same_bits(scale, scale_to_fit(x.cpu(), 448.0))
+        assert not scale <= 0
+        assert not count or not 0 < abs(peak) < torch.inf or scale.item() == pytest.approx(abs(peak) / 448, rel=0.01)

@@ -9,9 +9,10 @@ from support import FLOATS, assert_same_bits, floats, layouts
 from torch.nn import functional
 
 import comfy_kitchen as ck
-from comfy_kitchen.ops import matmul, w4a4
+from comfy_kitchen.ops import integer_sums, w4a4
 from comfy_kitchen.ops.nibbles import unpack_nibbles
 from comfy_kitchen.ops.rotation import rotate
+from comfy_kitchen.runtime import scratch
 
 F32 = torch.float32
 # Rounding Gaussian activations to INT8 costs about 0.9%; skewed ones and bfloat16 add to that.
@@ -42,7 +43,7 @@ def random_layer(target, outputs=48, inputs=256):
 @given(sizes=st.tuples(*[st.sampled_from([0, 1, 7, 16, 17, 97, 128, 1100])] * 3), first=layouts, second=layouts)
 def test_mm_int8_is_exact(target, sizes, first, second):
     a, b = random_codes(target, *sizes[:2], layout=first), random_codes(target, *sizes[1:], layout=second)
-    out = ck.mm_int8(a, b)
+    out = target.call("mm_int8", a, b)
     assert_same_bits(out, (a.double() @ b.double()).int())
     assert out.is_contiguous()
 
@@ -56,17 +57,17 @@ def test_mm_int8_with_and_without_int_mm_under_reduced_precision(target, monkeyp
         return (a.double() @ b.double()).int()
 
     monkeypatch.setattr(torch, "_int_mm", strict_int_mm)
-    monkeypatch.setattr(matmul, "has_int_mm", lambda device: int_mm)
+    monkeypatch.setattr(integer_sums, "has_int_mm", lambda device: int_mm)
     a, b = random_codes(target, 5, 3001).clamp_(100, 127), random_codes(target, 3001, 7).clamp_(100, 127)
     with torch.autocast(target.device, torch.bfloat16):
-        out = ck.mm_int8(a, b)
+        out = ck.mm_int8(a, b, backend="eager")
     assert_same_bits(out, (a.double() @ b.double()).int())
 
 
 @pytest.mark.gpu
 def test_a_gpu_with_int8_units_uses_them():
     if torch.version.cuda and torch.cuda.get_device_capability() >= (7, 5):
-        assert matmul.has_int_mm(torch.device("cuda", 0))
+        assert integer_sums.has_int_mm(torch.device("cuda", 0))
     else:
         pytest.skip("depends on the GPU's libraries")
 
@@ -113,7 +114,7 @@ def test_activations_and_modulation(target, convrot, dtype):
     layer, gain, modulation = random_layer(target), target.randn(256, mean=1, std=0.2), target.randn(1, 256, std=0.3)
 
     def check(name, activated, *arguments, **options):
-        out = target.call(name, *arguments, *layer, convrot=convrot, kernel="vector", **options)
+        out = target.call(name, *arguments, *layer, convrot=convrot, **options)
         assert out.dtype == torch.bfloat16
         assert relative_error(out, exact_layer(activated, *layer, convrot)) < A8, (name, options)
 
@@ -148,8 +149,7 @@ def test_blocks_tiles_and_autocast_change_nothing(target, monkeypatch):
     options = {"bias": residual[0, 0], "residual": residual, "residual_scale": residual[0, 1], "input_act": "gelu_tanh"}
     plain = target.call("int8_linear", x, weight, scale, **options)
     sums = ck.mm_int8(weight, weight.t())
-    monkeypatch.setattr(matmul, "CPU_SUMS", 2**14)
-    monkeypatch.setattr(matmul, "GPU_SUMS", 2**14)
+    monkeypatch.setattr(scratch, "scratch_bytes", lambda: 2**17)
     tiled = weight.view(2, 256, 2, 64).transpose(1, 2).reshape(512, 128)
     with torch.autocast(target.device, torch.float16):
         assert_same_bits(target.call("int8_linear", x, tiled, scale, weight_tiled=True, **options), plain)

@@ -14,7 +14,7 @@ CALLS = {
     "quantize_w4a8_int8_weight": "w4a8_table",
     "quantize_w4a8_int8_weight/offset": "w4a8_offset",
     "dequantize_w4a8_int8_weight": "w4a8_to_floats",
-    "w4a8_int8_linear": "w4a8_to_int8",
+    "w4a8_int8_linear": "vector",
     "w4a8_int8_linear/offset": "w4a8_to_floats",
     "quantize_svdquant_w4a4": "svdquant_activations",
     "scaled_mm_svdquant_w4a4": "int4_groups_to_floats",

@@ -9,6 +9,7 @@ from support import FLOATS, floats, laid_out, layouts
 import comfy_kitchen as ck
 from comfy_kitchen import scaled_mm_v2 as v2
 from comfy_kitchen.ops import scaled_product
+from comfy_kitchen.runtime import scratch
 
 FORMATS = ["fp8", "nvfp4", "mxfp8"]
 BLOCK_FORMATS = [
@@ -43,8 +44,7 @@ def test_any_shape_layout_and_dtype(target, name, m, n, k, dtype, bias_dtype, la
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_operands_are_decoded_in_parts(target, name, dtype, monkeypatch):
-    for limit in ("CPU_PART", "GPU_PART"):
-        monkeypatch.setattr(scaled_product, limit, 1000)
+    monkeypatch.setattr(scratch, "scratch_bytes", lambda: 1000)
     (arguments, wanted), bias = product_case(name, 300, 264, 160, target.device), target.randn(264, dtype=dtype)
     assert_product(target.call(f"scaled_mm_{name}", *arguments, bias, dtype), wanted + bias.cpu(), dtype)
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from comfy_kitchen.ops.layer import INPUT_WIDTHS, activate, check_layer
+from comfy_kitchen.ops.noise import noise_key
 from comfy_kitchen.runtime.builtin import backend_functions, loaded_for
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE as DTYPE_TO_CODE
 from comfy_kitchen.runtime.selector import selection
@@ -24,6 +25,11 @@ def quantize_int8_rowwise_convrot64(
     input_act_eps: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The codes and scales that `int8_linear` with `convrot` makes of its input."""
+    if noise_key(stochastic_rounding) is None:
+        codes, scales = _functions["quantize_linear_input"](
+            weight_2d, True, group_size, input_act, input_act_weight, input_act_eps
+        )
+        return codes, scales
     inputs = weight_2d.shape[-1] // INPUT_WIDTHS.get(input_act, 1)
     check_layer(weight_2d, 0, inputs, None, input_act, input_act_weight, input_act_eps)
     rows = activate(weight_2d, input_act, input_act_weight, input_act_eps)

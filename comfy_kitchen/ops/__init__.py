@@ -7,11 +7,14 @@ from comfy_kitchen.ops.fp8 import *  # noqa: F403
 from comfy_kitchen.ops.fp8_product import *  # noqa: F403
 from comfy_kitchen.ops.int8 import *  # noqa: F403
 from comfy_kitchen.ops.linear import *  # noqa: F403
+from comfy_kitchen.ops.linear_input import *  # noqa: F403
 from comfy_kitchen.ops.matmul import *  # noqa: F403
 from comfy_kitchen.ops.memory import *  # noqa: F403
 from comfy_kitchen.ops.mxfp8 import *  # noqa: F403
 from comfy_kitchen.ops.norm import *  # noqa: F403
 from comfy_kitchen.ops.nvfp4 import *  # noqa: F403
+from comfy_kitchen.ops.peak import *  # noqa: F403
+from comfy_kitchen.ops.prequantized import *  # noqa: F403
 from comfy_kitchen.ops.probes import *  # noqa: F403
 from comfy_kitchen.ops.rope import *  # noqa: F403
 from comfy_kitchen.ops.svdquant import *  # noqa: F403

@@ -6,21 +6,24 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims, ValidationResult
+from comfy_kitchen.ops import gemm
 from comfy_kitchen.ops.convrot import INT8_MATRIX
+from comfy_kitchen.ops.float_linear import decoded_layer
 from comfy_kitchen.ops.int4_groups import decode_groups, group_values
-from comfy_kitchen.ops.layer import check_layer, float_linear, layer_result
-from comfy_kitchen.ops.matrices import check_shape, row_slices
+from comfy_kitchen.ops.layer import as_matrix, check_layer, float_linear, layer_result, layer_shape
+from comfy_kitchen.ops.matrices import check_shape
 from comfy_kitchen.ops.rounding import saturate
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, row_limits_rule
 
 __all__ = ["dequantize_awq_w4a16", "gemv_awq_w4a16"]
 
-# Bytes of codes that a product decodes at a time. A vocabulary's projection would otherwise take gigabytes.
-_BLOCK_BYTES = 1 << 25
+_KERNEL_RUN = 32
 
 
 def dequantize_awq_w4a16(
@@ -41,10 +44,11 @@ def gemv_awq_w4a16(
     bias: Tensor | None = None,
     group_size: int = 64,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`F.linear` with the weight of `dequantize_awq_w4a16`, for any number of rows, in the dtype of `wscales`."""
-    return _LINEAR(backend, x, qweight, wscales, wzeros, bias, group_size)
+    return _LINEAR.into(out, backend, x, qweight, wscales, wzeros, bias, group_size)
 
 
 def _check_weight(qweight: Tensor, wscales: Tensor, wzeros: Tensor, group_size: int) -> None:
@@ -81,32 +85,33 @@ def _check_linear(
     check_layer(x, qweight.shape[0], 2 * qweight.shape[1], bias)
 
 
-def _linear_result(x: Tensor, qweight: Tensor, wscales: Tensor, *_: object) -> Tensor:
-    return layer_result(x, qweight.shape[0], wscales.dtype)
-
-
 def _linear_formula(
     x: Tensor, qweight: Tensor, wscales: Tensor, wzeros: Tensor, bias: Tensor | None, group_size: int
 ) -> Tensor:
     return float_linear(x.to(wscales.dtype), dequantize_awq_w4a16(qweight, wscales, wzeros, group_size), bias)
 
 
-def _linear(
-    kernels: Any, x: Tensor, qweight: Tensor, wscales: Tensor, wzeros: Tensor, bias: Tensor | None, group_size: int
-) -> Tensor:
-    if x.dtype != wscales.dtype:
-        x = saturate(x.float(), wscales.dtype)
+def _streams_weight(x: Tensor, qweight: Tensor, group_size: int) -> bool:
+    card = devices.card(x.device)
+    has_dtype = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and card.is_ampere_or_later)
+    is_whole_runs = group_size % _KERNEL_RUN == 0 and len(qweight) > 0 and gemm.is_operand(qweight)
+    return card.tier != "simt" and has_dtype and 0 < len(x) <= gemm.FEW_ROWS and is_whole_runs
 
-    def outputs(rows: slice) -> Tensor:
-        weight = _dequantize(kernels, qweight[rows], wscales[:, rows], wzeros[:, rows], group_size)
-        return float_linear(x, weight, None if bias is None else bias.reshape(-1).expand(len(qweight))[rows])
 
-    if qweight.numel() <= _BLOCK_BYTES:
-        return float_linear(x, _dequantize(kernels, qweight, wscales, wzeros, group_size), bias).contiguous()
-    out = _linear_result(x, qweight, wscales)
-    for rows in row_slices(qweight, _BLOCK_BYTES):
-        out[..., rows] = outputs(rows)
-    return out
+def _linear(kernels: Any, x: Tensor, qweight: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    wscales, wzeros, bias, group_size = arguments
+    dtype = wscales.dtype
+    epilogue = gemm.epilogue_for(layer_result(x, len(qweight), dtype) if out is None else out, bias)
+    x = as_matrix(x if x.dtype == dtype else saturate(x.float(), dtype))
+    if kernels is not None and _streams_weight(x, qweight, group_size):
+        groups = int(group_size), wscales.contiguous(), wzeros.to(dtype).contiguous()
+        kernels.awq_few_rows(gemm.as_operand(x), qweight, *groups, *epilogue)
+        return epilogue.out
+
+    def decode(part: slice) -> Tensor:
+        return _dequantize(kernels, qweight[part], wscales[:, part], wzeros[:, part], group_size)
+
+    return decoded_layer(kernels, x, decode, epilogue)
 
 
 _WEIGHT_PARAMS = {
@@ -137,5 +142,5 @@ _LINEAR = Op(
     eager=partial(_linear, None),
     native=_linear,
     native_rules=[_whole_words_rule, row_limits_rule],
-    fake=_linear_result,
+    result=lambda x, qweight, wscales, *_: (layer_shape(x, qweight.shape[0]), wscales.dtype),
 )

@@ -47,11 +47,13 @@ def row_numbers(x: Tensor) -> Tensor:
     return torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
 
 
-def quantized_rows_like(x: Tensor, nibbles: bool = False) -> tuple[Tensor, Tensor]:
+def quantized_rows_like(x: Tensor, nibbles: bool = False, columns: int | None = None) -> tuple[Tensor, Tensor]:
     if x.ndim == 0:
         return x.new_empty((), dtype=torch.int8), x.new_empty((), dtype=torch.float32)
-    codes = x.new_empty((*x.shape[:-1], x.shape[-1] // 2) if nibbles else x.shape, dtype=torch.int8)
-    return codes, x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    *leading, width = x.shape
+    width = width if columns is None else columns
+    codes = x.new_empty((*leading, width // 2 if nibbles else width), dtype=torch.int8)
+    return codes, x.new_empty((*leading, 1), dtype=torch.float32)
 
 
 def quantize_transformed_rows(
@@ -80,7 +82,7 @@ def quantize_transformed_rows(
 def quantize_rows(
     kernels: Any, x: Tensor, group_size: int = 1, seed: int | None = None, bits: int = 8, nibbles: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Codes, and float32 scales shaped (..., 1). Rotated rows come as a matrix, and only they may have 4 bits."""
+    """Codes, and float32 scales shaped (..., 1). Only rotated rows may have 4 bits."""
     if kernels is None or group_size > MAX_NATIVE_GROUP:
         rotation = partial(rotate_saturating, group_size=group_size) if group_size > 1 else None
         return quantize_transformed_rows(x, rotation, seed, bits, nibbles)
@@ -92,7 +94,8 @@ def quantize_rows(
     key = noise_key(seed)
     noise = key is not None, key or 0
     if group_size > 1:
-        kernels.quantize_rotated_rows(with_packed_rows(x), int(group_size), bits, nibbles, codes, scales, *noise)
+        rows = with_packed_rows(x if x.ndim == 2 else x.reshape(scales.numel(), x.shape[-1]))
+        kernels.quantize_rotated_rows(rows, int(group_size), bits, nibbles, codes, scales, *noise)
     else:
         kernels.quantize_int8_rowwise(with_packed_rows(x), codes, scales, *noise)
     return results

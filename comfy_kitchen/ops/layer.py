@@ -63,6 +63,11 @@ def layer_shape(x: Tensor, outputs: int) -> tuple[int, ...]:
     return *x.shape[:-1], outputs
 
 
+def as_matrix(x: Tensor) -> Tensor:
+    """A view, if the rows are evenly spaced."""
+    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
 def as_row(vector: Tensor, like: Tensor) -> Tensor:
     return vector.to(like.device).reshape(-1)
 

@@ -15,19 +15,9 @@ from torch import Tensor
 from comfy_kitchen.constraints import MinDims
 from comfy_kitchen.ops.convrot import INT8_MATRIX, dequantize_int8_convrot_weight_dtype, require_whole_tiles, untile
 from comfy_kitchen.ops.int8 import dequantize_int8_simple_dtype
-from comfy_kitchen.ops.integer_rows import quantize_rows
-from comfy_kitchen.ops.layer import (
-    activate,
-    add_residual,
-    as_row,
-    check_layer,
-    float_linear,
-    layer_result,
-    require_count,
-    rms_norm,
-    with_headroom,
-)
-from comfy_kitchen.ops.matmul import integer_linear
+from comfy_kitchen.ops.integer_product import Int8Weight, integer_layer
+from comfy_kitchen.ops.layer import activate, add_residual, check_layer, float_linear, layer_shape, require_count
+from comfy_kitchen.ops.linear_input import InputPass
 from comfy_kitchen.ops.rotation import require_rotation_group
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE
 from comfy_kitchen.runtime.op import Op
@@ -65,6 +55,7 @@ def int8_linear(
     residual_scale: Tensor | None = None,
     weight_tiled: bool = False,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`residual + residual_scale * (input_act(x) @ (weight * weight_scale).T + bias)`, with each row in INT8.
@@ -74,9 +65,8 @@ def int8_linear(
     columns. With `weight_tiled`, the weight's bytes are in the order [N/256][K/64][256][64].
     """
     layer = weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
-    return _LINEAR(
-        backend, x, *layer, input_act, input_act_weight, input_act_eps, residual, residual_scale, weight_tiled
-    )
+    options = input_act, input_act_weight, input_act_eps, residual, residual_scale, weight_tiled
+    return _LINEAR.into(out, backend, x, *layer, *options)
 
 
 def _check_linear(
@@ -99,24 +89,6 @@ def _check_linear(
         require_whole_tiles("weight", weight)
 
 
-def _run_layer(
-    kernels: Any,
-    x: Tensor,
-    transform: Callable[[Tensor], Tensor],
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    convrot: bool,
-    group_size: int,
-    *residual: Tensor | None,
-) -> Tensor:
-    def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
-        return quantize_rows(kernels, transform(rows), group_size if convrot else 1)
-
-    return integer_linear(kernels, x, quantize, weight, weight_scale, bias, out_dtype or DEFAULT_DTYPE, *residual)
-
-
 def _float_layer(
     x: Tensor,
     weight: Tensor,
@@ -134,16 +106,11 @@ def _float_layer(
     return float_linear(x, weight, bias).to(out_dtype or DEFAULT_DTYPE)
 
 
-def run_int8_linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-    """Takes int8_linear's arguments without `weight_tiled`, and checks nothing. `kernels` is None for PyTorch."""
-    *layer, act, act_weight, act_eps, residual, residual_scale = arguments
-    transform = partial(activate, input_act=act, input_act_weight=act_weight, input_act_eps=act_eps, kernels=kernels)
-    return _run_layer(kernels, x, transform, weight, *(*layer, residual, residual_scale))
-
-
-def _linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-    *options, tiled = arguments
-    return run_int8_linear(kernels, x, untile(weight) if tiled else weight, *options)
+def _linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    scale, bias, dtype, convrot, group_size, act, act_weight, act_eps, residual, gate, tiled = arguments
+    quantized = InputPass(act, act_weight, act_eps, None, group_size if convrot else 1).quantize(kernels, x)
+    layer = Int8Weight(weight, tiled), scale, weight.shape[0], bias, dtype or DEFAULT_DTYPE
+    return integer_layer(kernels, x, quantized, *layer, residual, gate, out)
 
 
 def _linear_formula(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
@@ -154,8 +121,8 @@ def _linear_formula(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
 
 def _layer_result(
     x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, *options: Any
-) -> Tensor:
-    return layer_result(x, weight.shape[0], out_dtype or DEFAULT_DTYPE)
+) -> tuple[tuple[int, ...], torch.dtype]:
+    return (layer_shape(x, weight.shape[0]), out_dtype or DEFAULT_DTYPE)
 
 
 _LINEAR = Op(
@@ -168,7 +135,7 @@ _LINEAR = Op(
     eager=partial(_linear, None),
     native=_linear,
     native_rules=[row_limits_rule],
-    fake=_layer_result,
+    result=_layer_result,
     any_device=["weight_scale"],
 )
 
@@ -183,11 +150,12 @@ def int8_linear_modulated(
     convrot: bool = False,
     convrot_groupsize: int = 256,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`int8_linear` of `x * (1 + modulation_scale)`. `modulation_scale` has K elements and applies to every row."""
     layer = weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
-    return _MODULATED(backend, x, modulation_scale, *layer)
+    return _MODULATED.into(out, backend, x, modulation_scale, *layer)
 
 
 def int8_linear_rms_modulated(
@@ -202,25 +170,18 @@ def int8_linear_rms_modulated(
     convrot: bool = False,
     convrot_groupsize: int = 256,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`int8_linear_modulated` of `rms_norm(x, norm_weight, norm_eps)`."""
     layer = weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
-    return _RMS_MODULATED(backend, x, norm_weight, norm_eps, modulation_scale, *layer)
-
-
-def _modulate(kernels: Any, modulation: Tensor, x: Tensor) -> Tensor:
-    return with_headroom(x) * (1 + with_headroom(as_row(modulation, x)))
-
-
-def _rms_modulate(kernels: Any, norm_weight: Tensor, eps: float, modulation: Tensor, x: Tensor) -> Tensor:
-    return _modulate(kernels, modulation, rms_norm(x, norm_weight, eps, kernels))
+    return _RMS_MODULATED.into(out, backend, x, norm_weight, norm_eps, modulation_scale, *layer)
 
 
 def _declare_modulated(
-    function: Callable[..., Tensor], transform: Callable[..., Tensor], own_types: dict[str, str]
+    function: Callable[..., Tensor], input_pass: Callable[..., InputPass], own_types: dict[str, str]
 ) -> Op[Tensor]:
-    """`own_types` has the parameters between x and the weight, which `transform` takes between `kernels` and x."""
+    """`own_types` has the parameters between x and the weight, which `input_pass` takes."""
     own = len(own_types)
 
     def check(x: Tensor, *arguments: Any) -> None:
@@ -231,8 +192,11 @@ def _declare_modulated(
             else:
                 require_epsilon(name, value)
 
-    def run(kernels: Any, x: Tensor, *arguments: Any) -> Tensor:
-        return _run_layer(kernels, x, partial(transform, kernels, *arguments[:own]), *arguments[own:])
+    def run(kernels: Any, x: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
+        weight, scale, bias, dtype, convrot, group_size = arguments[own:]
+        quantized = input_pass(*arguments[:own])._replace(group_size=group_size if convrot else 1).quantize(kernels, x)
+        layer = Int8Weight(weight), scale, weight.shape[0], bias, dtype or DEFAULT_DTYPE
+        return integer_layer(kernels, x, quantized, *layer, out=out)
 
     own_schema = ", ".join(f"{kind} {name}" for name, kind in own_types.items())
     return Op(
@@ -240,18 +204,20 @@ def _declare_modulated(
         schema=f"{function.__name__}(Tensor x, {own_schema}, {_INT8_SCHEMA}) -> Tensor",
         params=_INT8_PARAMS | {name: floats() for name, kind in own_types.items() if kind == "Tensor"},
         check=check,
-        formula=lambda x, *arguments: _float_layer(transform(None, *arguments[:own], x), *arguments[own:]),
+        formula=lambda x, *arguments: _float_layer(input_pass(*arguments[:own]).floats(x), *arguments[own:]),
         eager=partial(run, None),
         native=run,
         native_rules=[row_limits_rule],
-        fake=lambda x, *arguments: _layer_result(x, *arguments[own:]),
+        result=lambda x, *arguments: _layer_result(x, *arguments[own:]),
         any_device=["weight_scale"],
     )
 
 
-_MODULATED = _declare_modulated(int8_linear_modulated, _modulate, {"modulation_scale": "Tensor"})
+_MODULATED = _declare_modulated(
+    int8_linear_modulated, lambda scale: InputPass(modulation=scale), {"modulation_scale": "Tensor"}
+)
 _RMS_MODULATED = _declare_modulated(
     int8_linear_rms_modulated,
-    _rms_modulate,
+    partial(InputPass, "rms_norm"),
     {"norm_weight": "Tensor", "norm_eps": "float", "modulation_scale": "Tensor"},
 )

@@ -14,13 +14,9 @@ from torch import Tensor
 from comfy_kitchen.float_utils import blocked_shape
 from comfy_kitchen.ops.block_scaled import tile_rows
 from comfy_kitchen.ops.float8 import encode_float8
-from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.runtime.dtypes import FP8
 from comfy_kitchen.runtime.rules import Refusal, require_shape
-
-# Elements in each decoded part of an operand, and in each float32 part of the result.
-CPU_PART = 1 << 22
-GPU_PART = 1 << 26
 
 TORCH_SCALED_MM: Callable[..., Tensor] | None = getattr(torch.nn.functional, "scaled_mm", None)
 ScalingType: Any = getattr(torch.nn.functional, "ScalingType", None) or enum.Enum(
@@ -132,12 +128,13 @@ def decoded_product(
     """
     if out.is_meta:
         return out
-    limit = CPU_PART if out.is_cpu else GPU_PART
     has_bfloat16 = capability(out.device) >= (8, 0)
     direct = has_bfloat16 and out.dtype == torch.bfloat16 and (alpha is None or fold_alpha)
     direct = direct and width > 0 and (bias is None or bias.dtype == out.dtype)
     widens = has_bfloat16 and width > 0 and _MM_TAKES_OUT_DTYPE and not torch.version.hip
     dtype = torch.bfloat16 if direct or widens else torch.float32
+    # Elements in a part of each operand, and in the float32 sums.
+    limit = scratch.scratch_bytes() // (2 * dtype.itemsize + (0 if direct else torch.float32.itemsize))
 
     def multiply(left: Tensor, right: Tensor, part_bias: Tensor | None, target: Tensor) -> None:
         if direct:

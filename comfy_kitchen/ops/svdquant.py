@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims, ParamConstraint
-from comfy_kitchen.ops.int4_groups import TILE_ROWS, decode_groups, group_values, untile
-from comfy_kitchen.ops.layer import as_row, check_layer, float_linear, layer_result, require_count
+from comfy_kitchen.ops.int4_groups import TILE_ROWS, decode_groups, group_values
+from comfy_kitchen.ops.layer import as_matrix, check_layer, float_linear, layer_result, layer_shape, require_count
 from comfy_kitchen.ops.matrices import aligned, check_shape, row_slices, with_aligned_rows
 from comfy_kitchen.ops.nibbles import pack_nibbles
 from comfy_kitchen.ops.rounding import round_in_range
+from comfy_kitchen.ops.svdquant_product import GROUP_SIZE, SCALE_RUN, Groups, multiply, plain_factor, weight_shape
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, row_limits_rule
 
 __all__ = ["dequantize_svdquant_w4a4", "quantize_svdquant_w4a4", "scaled_mm_svdquant_w4a4", "svdquant_w4a4_linear"]
 
-GROUP_SIZE = 64
 # Lifts the output of GELU, whose least value is about -0.17, into the range of unsigned codes.
 UNSIGNED_SHIFT = 0.171875
 _MIN_PEAK = 1e-10
@@ -54,13 +54,14 @@ def scaled_mm_svdquant_w4a4(
     bias: Tensor | None = None,
     act_unsigned: bool = False,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`act @ wgt.T + lora_act_in @ lora_up.T + bias` on the decoded operands: [P, N] in the dtype of `wscales`.
 
     `wgt`, `wscales` and `lora_up` are [N, K / 2], [K / 64, N] and [N, R], or tile-packed.
     """
-    return _PRODUCT(backend, act, wgt, ascales, wscales, lora_act_in, lora_up, bias, act_unsigned)
+    return _PRODUCT.into(out, backend, act, wgt, ascales, wscales, lora_act_in, lora_up, bias, act_unsigned)
 
 
 def dequantize_svdquant_w4a4(
@@ -80,6 +81,7 @@ def svdquant_w4a4_linear(
     bias: Tensor | None = None,
     act_unsigned: bool = False,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`quantize_svdquant_w4a4` and then `scaled_mm_svdquant_w4a4`, from [..., K] to [..., N].
@@ -87,17 +89,7 @@ def svdquant_w4a4_linear(
     With `act_unsigned` the quantizer gets `x + 0.171875`, for which the bias must make up. Gradients pass straight
     through the quantizer.
     """
-    return _LINEAR(backend, x, wgt, wscales, smooth, lora_down, lora_up, bias, act_unsigned)
-
-
-def _weight_shape(wgt: Tensor) -> tuple[int, int]:
-    if wgt.ndim == 4:
-        return wgt.shape[0] * TILE_ROWS, wgt.shape[1] * GROUP_SIZE
-    return wgt.shape[0], wgt.shape[-1] * 2
-
-
-def _plain_up(lora_up: Tensor) -> Tensor:
-    return untile(lora_up) if lora_up.ndim == 3 else lora_up
+    return _LINEAR.into(out, backend, x, wgt, wscales, smooth, lora_down, lora_up, bias, act_unsigned)
 
 
 def _check_columns(name: str, columns: int) -> None:
@@ -108,7 +100,7 @@ def _check_columns(name: str, columns: int) -> None:
 def _check_weight(wgt: Tensor, wscales: Tensor, lora_up: Tensor, rank: int) -> None:
     if wgt.ndim != 2 and wgt.shape[2:] != (32, 128):
         raise ValueError(f"wgt: shape must be (N, K / 2) or (N / 128, K / 64, 32, 128), not {tuple(wgt.shape)}")
-    rows, columns = _weight_shape(wgt)
+    rows, columns = weight_shape(wgt)
     _check_columns("wgt", columns)
     groups, tiles = columns // GROUP_SIZE, rows // TILE_ROWS
     check_shape("wscales", wscales, (tiles, groups, TILE_ROWS) if wgt.ndim == 4 else (groups, rows))
@@ -178,94 +170,58 @@ def _quantize(
 def _check_product(act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *others: Any) -> None:
     lora_act_in, lora_up, bias, _ = others
     _check_weight(wgt, wscales, lora_up, lora_act_in.shape[1])
-    tokens, (rows, columns) = act.shape[0], _weight_shape(wgt)
+    tokens, (rows, columns) = act.shape[0], weight_shape(wgt)
     check_shape("act", act, (tokens, columns // 2))
     check_shape("ascales", ascales, (columns // GROUP_SIZE, tokens))
     check_shape("lora_act_in", lora_act_in, (tokens, lora_act_in.shape[1]))
     require_count("bias", bias, 1, rows)
 
 
-def _product_result(act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *_: object) -> Tensor:
-    return wscales.new_empty(act.shape[0], _weight_shape(wgt)[0])
-
-
-def _with_low_rank(kernels: Any, codes: Tensor, scales: Tensor, low_rank: Tensor, signed: bool) -> Tensor:
-    """The decoded codes with the low-rank factor to their right, so that one product sums both terms."""
-    (rows, columns), rank = _weight_shape(codes), low_rank.shape[1]
-    # Whole groups keep the rows aligned, for the decoder and for the product.
-    joined = scales.new_empty(rows, columns + -(-rank // GROUP_SIZE) * GROUP_SIZE)
-    decode_groups(kernels, joined[:, :columns], GROUP_SIZE, codes, scales, signed=signed)
-    joined[:, columns : columns + rank], joined[:, columns + rank :] = low_rank, 0
-    return joined
-
-
-def _float16_divisors(scales: Tensor, low_rank: Tensor) -> Tensor:
-    """For each row, a power of two, mostly 1, by which its decoded values fit into float16."""
-    sizes = torch.cat([scales.t().float() * 16, low_rank.float()], 1).abs_().amax(1, keepdim=True)
-    return (sizes / 2**15).nan_to_num_(1, 1).clamp_(1, 2**15).log2_().ceil_().exp2_().round_()
-
-
-def _product(kernels: Any, act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *others: Any) -> Tensor:
-    lora_act_in, lora_up, bias, unsigned = others
-    out = _product_result(act, wgt, ascales, wscales)
-    weight = _with_low_rank(kernels, wgt, wscales, _plain_up(lora_up), signed=True).t()
-    bias = out.new_zeros(out.shape[1]) if bias is None else as_row(bias, out).to(out.dtype)
-    for rows in row_slices(act) if act.numel() else [slice(None)]:
-        scales, low_rank = ascales[:, rows], lora_act_in[rows]
-        divisors = _float16_divisors(scales, low_rank) if out.dtype == torch.float16 and weight.numel() else None
-        if divisors is not None:
-            scales, low_rank = scales / divisors.t(), low_rank / divisors
-        tokens = _with_low_rank(kernels, act[rows], scales.to(out.dtype), low_rank, signed=not unsigned)
-        # Autocast leaves calls with `out` alone.
-        if divisors is None:
-            torch.addmm(bias, tokens, weight, out=out[rows])
-        else:
-            torch.addcmul(bias, torch.mm(tokens, weight, out=out[rows]), divisors.half(), out=out[rows])
+def _product(kernels: Any, act: Tensor, wgt: Tensor, *others: Any, out: Tensor | None = None) -> Tensor:
+    ascales, wscales, lora_act_in, lora_up, bias, unsigned = others
+    out = layer_result(act, weight_shape(wgt)[0], wscales.dtype) if out is None else out
+    multiply(kernels, Groups(act, ascales, lora_act_in), Groups(wgt, wscales, lora_up), bias, unsigned, out)
     return out
 
 
 def _product_formula(act: Tensor, wgt: Tensor, ascales: Tensor, wscales: Tensor, *others: Any) -> Tensor:
     lora_act_in, lora_up, bias, unsigned = others
     tokens, weight = group_values(GROUP_SIZE, act, ascales, not unsigned), group_values(GROUP_SIZE, wgt, wscales, True)
-    return (float_linear(tokens, weight, bias) + float_linear(lora_act_in.float(), _plain_up(lora_up))).to(
+    return (float_linear(tokens, weight, bias) + float_linear(lora_act_in.float(), plain_factor(lora_up))).to(
         wscales.dtype
     )
 
 
 def _check_dequantize(wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor) -> None:
     _check_weight(wgt, wscales, lora_up, lora_down.shape[1])
-    _check_projection(_weight_shape(wgt)[1], smooth, lora_down)
+    _check_projection(weight_shape(wgt)[1], smooth, lora_down)
 
 
 def _weight_result(wgt: Tensor, wscales: Tensor, *_: object) -> Tensor:
-    return wscales.new_empty(_weight_shape(wgt))
+    return wscales.new_empty(weight_shape(wgt))
 
 
 def _dequantize(
     kernels: Any, wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor
 ) -> Tensor:
     out = decode_groups(kernels, _weight_result(wgt, wscales), GROUP_SIZE, wgt, wscales, signed=True, smooth=smooth)
-    return out.addmm_(_plain_up(lora_up).to(out.dtype), lora_down.to(out.dtype).t()) if lora_down.numel() else out
+    return out.addmm_(plain_factor(lora_up).to(out.dtype), lora_down.to(out.dtype).t()) if lora_down.numel() else out
 
 
 def _weight_formula(wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor) -> Tensor:
-    low_rank = float_linear(_plain_up(lora_up).float(), lora_down)
+    low_rank = float_linear(plain_factor(lora_up).float(), lora_down)
     return (group_values(GROUP_SIZE, wgt, wscales, True) / smooth + low_rank).to(wscales.dtype)
 
 
 def _check_linear(x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *others: Any) -> None:
     lora_down, lora_up, bias, _ = others
     _check_dequantize(wgt, wscales, smooth, lora_down, lora_up)
-    check_layer(x, *_weight_shape(wgt), bias)
-
-
-def _linear_result(x: Tensor, wgt: Tensor, wscales: Tensor, *_: object) -> Tensor:
-    return layer_result(x, _weight_shape(wgt)[0], wscales.dtype)
+    check_layer(x, *weight_shape(wgt), bias)
 
 
 def _linear_formula(x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *others: Any) -> Tensor:
     lora_down, lora_up, bias, unsigned = others
-    dtype, up = wscales.dtype, _plain_up(lora_up)
+    dtype, up = wscales.dtype, plain_factor(lora_up)
     weight = dequantize_svdquant_w4a4(
         wgt, wscales, torch.ones_like(smooth), *(factor.detach()[:, :0] for factor in (lora_down, up))
     )
@@ -274,14 +230,16 @@ def _linear_formula(x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *ot
     return float_linear(smoothed, weight, bias) + low_rank
 
 
-def _linear(kernels: Any, x: Tensor, wgt: Tensor, wscales: Tensor, smooth: Tensor, *others: Any) -> Tensor:
-    lora_down, lora_up, bias, unsigned = others
-    tokens = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    act, ascales, low_rank = _quantize(
-        kernels, tokens + UNSIGNED_SHIFT if unsigned else tokens, smooth, lora_down, 1, unsigned, tokens
+def _linear(kernels: Any, x: Tensor, wgt: Tensor, *others: Any, out: Tensor | None = None) -> Tensor:
+    wscales, smooth, lora_down, lora_up, bias, unsigned = others
+    rows = as_matrix(x)
+    codes, scales, low_rank = _quantize(
+        kernels, rows + UNSIGNED_SHIFT if unsigned else rows, smooth, lora_down, SCALE_RUN, unsigned, rows
     )
-    out = _product(kernels, act, wgt, ascales, wscales, low_rank, lora_up, bias, unsigned)
-    return out.view(*x.shape[:-1], out.shape[1])
+    out = layer_result(x, weight_shape(wgt)[0], wscales.dtype) if out is None else out
+    tokens = Groups(codes[: len(rows)], scales, low_rank[: len(rows)])
+    multiply(kernels, tokens, Groups(wgt, wscales, lora_up), bias, unsigned, as_matrix(out))
+    return out
 
 
 _PROJECTION_PARAMS = {"smooth": floats(ExactDims(1)), "lora_down": floats(ExactDims(2))}
@@ -319,7 +277,7 @@ _PRODUCT = Op(
     eager=partial(_product, None),
     native=_product,
     native_rules=[row_limits_rule],
-    fake=_product_result,
+    result=lambda act, wgt, ascales, wscales, *_: (layer_shape(act, weight_shape(wgt)[0]), wscales.dtype),
 )
 
 _DEQUANTIZE = Op(
@@ -345,5 +303,5 @@ _LINEAR = Op(
     eager=partial(_linear, None),
     native=_linear,
     native_rules=[row_limits_rule],
-    fake=_linear_result,
+    result=lambda x, wgt, wscales, *_: (layer_shape(x, weight_shape(wgt)[0]), wscales.dtype),
 )

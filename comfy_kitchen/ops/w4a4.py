@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims
+from comfy_kitchen.ops import gemm
 from comfy_kitchen.ops.convrot import INT8_MATRIX, NATIVE_ROTATION_RULES
+from comfy_kitchen.ops.integer_product import has_matrix_kernels, integer_layer
 from comfy_kitchen.ops.integer_rows import decode_rows, decoded, quantize_rows, quantized_rows_like
-from comfy_kitchen.ops.layer import check_layer, float_linear, layer_result, require_count
-from comfy_kitchen.ops.matmul import integer_linear
+from comfy_kitchen.ops.layer import check_layer, float_linear, layer_result, layer_shape, require_count
 from comfy_kitchen.ops.nibbles import unpack_nibbles
 from comfy_kitchen.ops.rotation import require_rotation_group
 from comfy_kitchen.ops.rows import row_blocks, with_packed_rows
@@ -153,6 +154,7 @@ def convrot_w4a4_linear(
     quant_group_size: int = 64,
     linear_dtype: str = "int4",
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`x @ weight.T + bias` in x's dtype, with each row of x rotated and quantized to `linear_dtype`.
@@ -160,7 +162,7 @@ def convrot_w4a4_linear(
     On NVIDIA GPUs without 4-bit matrix units (all but SM 7.5 and 8.x), the kernels take "int4" as "int8", which is as
     fast there and closer. The gradients are those of the float layer on the decoded weight.
     """
-    return _LINEAR(backend, x, qweight, wscales, bias, convrot_groupsize, quant_group_size, linear_dtype)
+    return _LINEAR.into(out, backend, x, qweight, wscales, bias, convrot_groupsize, quant_group_size, linear_dtype)
 
 
 def _check_linear(
@@ -177,12 +179,37 @@ def prefers_int8(device: torch.device) -> bool:
     return arch > 0 and not 75 <= arch < 90
 
 
-def _linear(
-    kernels: Any, x: Tensor, qweight: Tensor, wscales: Tensor, bias: Tensor | None, group: int, _: int, dtype: str
-) -> Tensor:
-    bits = 8 if dtype == "int8" or (kernels is not None and prefers_int8(x.device)) else 4
-    quantize = partial(quantize_rows, kernels, group_size=group, bits=bits)
-    return integer_linear(kernels, x, quantize, _widen(kernels, qweight), wscales, bias, x.dtype)
+def input_bits(device: torch.device, linear_dtype: str, on_kernels: bool) -> int:
+    return 8 if linear_dtype == "int8" or (on_kernels and prefers_int8(device)) else 4
+
+
+class Int4Weight(NamedTuple):
+    """An IntegerWeight. It also takes an input of nibbles, where `takes_nibbles` says so."""
+
+    nibbles: Tensor
+
+    def takes_nibbles(self, kernels: Any, x: Tensor) -> bool:
+        has_kernel = has_matrix_kernels(kernels, devices.card(x.device), x.shape[-1]) and gemm.is_operand(self.nibbles)
+        return has_kernel and x.numel() > gemm.FEW_ROWS * x.shape[-1]
+
+    def multiply_as_stored(self, kernels: Any, card: devices.Card, codes: Tensor, epilogue: gemm.Epilogue) -> bool:
+        if codes.shape[-1] == self.nibbles.shape[1]:
+            gemm.multiply_nibbles(kernels, card, codes, self.nibbles, epilogue)
+        elif codes.numel() <= gemm.FEW_ROWS * codes.shape[-1] and gemm.is_operand(self.nibbles):
+            kernels.int4_few_rows(codes, self.nibbles, *epilogue)
+        else:
+            return False
+        return True
+
+    def widen(self, kernels: Any, part: slice, epilogue: gemm.Epilogue) -> tuple[Tensor, gemm.Epilogue]:
+        return _widen(kernels, self.nibbles[part]), epilogue
+
+
+def _linear(kernels: Any, x: Tensor, qweight: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    wscales, bias, group, _, linear_dtype = arguments
+    weight, bits = Int4Weight(qweight), input_bits(x.device, linear_dtype, kernels is not None)
+    quantized = quantize_rows(kernels, x, group, bits=bits, nibbles=bits == 4 and weight.takes_nibbles(kernels, x))
+    return integer_layer(kernels, x, quantized, weight, wscales, qweight.shape[0], bias, x.dtype, out=out)
 
 
 def _linear_formula(x: Tensor, qweight: Tensor, wscales: Tensor, bias: Tensor | None, group: int, *_: Any) -> Tensor:
@@ -199,5 +226,5 @@ _LINEAR = Op(
     eager=partial(_linear, None),
     native=_linear,
     native_rules=[row_limits_rule],
-    fake=lambda x, qweight, *_: layer_result(x, qweight.shape[0], x.dtype),
+    result=lambda x, qweight, *_: (layer_shape(x, qweight.shape[0]), x.dtype),
 )

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims, ParamConstraint, ValidationResult
+from comfy_kitchen.ops import gemm
 from comfy_kitchen.ops.convrot import INT8_MATRIX
-from comfy_kitchen.ops.layer import activate, add_residual, check_layer, float_linear, layer_result
-from comfy_kitchen.ops.linear import run_int8_linear
+from comfy_kitchen.ops.float_linear import decoded_layer
+from comfy_kitchen.ops.integer_product import integer_layer
+from comfy_kitchen.ops.layer import activate, add_residual, check_layer, float_linear, layer_result, layer_shape
+from comfy_kitchen.ops.linear_input import InputPass
 from comfy_kitchen.ops.matrices import check_shape, with_aligned_rows
 from comfy_kitchen.ops.noise import noise_key
 from comfy_kitchen.ops.rounding import saturate
 from comfy_kitchen.ops.w4a8_codebook import choose_codebook
 from comfy_kitchen.ops.w4a8_encode import encode_into
 from comfy_kitchen.ops.w4a8_format import MAX_NATIVE_ROTATION, SCALE_DTYPES, Stored, check_groups
+from comfy_kitchen.runtime.devices import Card
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, row_limits_rule
 
@@ -93,6 +97,7 @@ def w4a8_int8_linear(
     residual_scale: Tensor | None = None,
     decode_lut: Tensor | None = None,
     *,
+    out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`int8_linear` with `convrot` on the weight's INT8 steps, or with a `correction`, a float product.
@@ -101,7 +106,8 @@ def w4a8_int8_linear(
     that `optimize_for_gemv` has rearranged, which it never does here.
     """
     layer = qdata, s_rel, s_channel, codebook, correction, bias, group_size, convrot_groupsize, out_dtype, mma_packed
-    return _LINEAR(backend, x, *layer, input_act, input_act_weight, input_act_eps, residual, residual_scale, decode_lut)
+    options = input_act, input_act_weight, input_act_eps, residual, residual_scale, decode_lut
+    return _LINEAR.into(out, backend, x, *layer, *options)
 
 
 def _check_scale_dtype(scale_dtype: torch.dtype) -> None:
@@ -189,9 +195,9 @@ def _check_linear(x: Tensor, *arguments: Any) -> None:
     check_layer(x, *stored.shape, bias, *options)
 
 
-def _linear_result(x: Tensor, *arguments: Any) -> Tensor:
+def _linear_result(x: Tensor, *arguments: Any) -> tuple[tuple[int, ...], torch.dtype]:
     stored, _, out_dtype, _ = _split_linear(arguments)
-    return layer_result(x, stored.shape[0], out_dtype)
+    return layer_shape(x, stored.shape[0]), out_dtype
 
 
 def _linear_formula(x: Tensor, *arguments: Any) -> Tensor:
@@ -201,21 +207,44 @@ def _linear_formula(x: Tensor, *arguments: Any) -> Tensor:
     return add_residual(y.to(out_dtype), *options[3:])
 
 
-def _linear(kernels: Any, x: Tensor, *arguments: Any) -> Tensor:
-    stored, bias, out_dtype, options = _split_linear(arguments)
+class W4A8Weight(NamedTuple):
+    """An IntegerWeight. It has no correction."""
+
+    stored: Stored
+
+    def multiply_as_stored(self, kernels: Any, card: Card, codes: Tensor, epilogue: gemm.Epilogue) -> bool:
+        qdata = self.stored.qdata
+        if codes.numel() > gemm.FEW_ROWS * codes.shape[-1] or not qdata.is_contiguous() or qdata.data_ptr() % 16:
+            return False
+        kernels.w4a8_few_rows(codes, qdata.shape[0], *self.stored.for_kernels()[:-1], *epilogue)
+        return True
+
+    def widen(self, kernels: Any, part: slice, epilogue: gemm.Epilogue) -> tuple[Tensor, gemm.Epilogue]:
+        steps, scales = self.stored.of_rows(part).to_int8(kernels)
+        return steps, epilogue._replace(weight_scale=scales)
+
+
+def _linear(kernels: Any, x: Tensor, *arguments: Any, out: Tensor | None = None) -> Tensor:
+    stored, bias, dtype, (act, act_weight, act_eps, residual, gate) = _split_linear(arguments)
+    input_pass, outputs = InputPass(act, act_weight, act_eps, None, stored.convrot_groupsize), stored.shape[0]
     if stored.correction is None:
-        steps, scales = stored.to_int8(kernels)
-        return run_int8_linear(kernels, x, steps, scales, bias, out_dtype, True, stored.convrot_groupsize, *options)
+        layer = W4A8Weight(stored), stored.s_channel, outputs, bias, dtype
+        return integer_layer(kernels, x, input_pass.quantize(kernels, x), *layer, residual, gate, out)
+    out = layer_result(x, outputs, dtype) if out is None else out
     # Float16 has too little range for sums that go on into a wider dtype.
-    widens = x.dtype == torch.float16 and out_dtype != x.dtype
-    act, act_weight, act_eps = options[:3]
-    x = activate(x.float() if widens else x, act, act_weight, act_eps, kernels)
-    y = float_linear(x, stored.to_floats(kernels, x.dtype), bias)
-    return add_residual(y if y.dtype == out_dtype else saturate(y.float(), out_dtype), *options[3:]).contiguous()
+    x = input_pass.floats(x.float() if x.dtype == torch.float16 != dtype else x, kernels)
+
+    def decode(part: slice) -> Tensor:
+        return stored.of_rows(part).to_floats(kernels, x.dtype)
+
+    if x.dtype == dtype:
+        return decoded_layer(kernels, x, decode, gemm.epilogue_for(out, bias, residual, gate))
+    y = decoded_layer(kernels, x, decode, gemm.epilogue_for(layer_result(x, outputs, x.dtype), bias))
+    return out.copy_(add_residual(saturate(y.float(), dtype), residual, gate))
 
 
 _FLOAT32_VECTOR = ParamConstraint(frozenset({torch.float32}), shape_rules=(ExactDims(1),))
-_STORED_PARAMS = {
+STORED_PARAMS = {
     "qdata": INT8_MATRIX,
     "s_rel": ParamConstraint(SCALE_DTYPES, shape_rules=(ExactDims(2),)),
     "s_channel": _FLOAT32_VECTOR,
@@ -242,7 +271,7 @@ _QUANTIZE = Op(
 _DEQUANTIZE = Op(
     dequantize_w4a8_int8_weight,
     schema=f"dequantize_w4a8_int8_weight({_STORED_SCHEMA}, {_GROUPS_SCHEMA}, SymInt output_dtype_code=2) -> Tensor",
-    params={**_STORED_PARAMS, "output_dtype": floats()},
+    params={**STORED_PARAMS, "output_dtype": floats()},
     check=lambda *arguments: Stored(*arguments[:-1]).check(),
     formula=lambda *arguments: Stored(*arguments[:-1]).values(arguments[-1]).to(arguments[-1]),
     eager=partial(_dequantize, None),
@@ -258,7 +287,7 @@ _LINEAR = Op(
     "float input_act_eps=0., Tensor? residual=None, Tensor? residual_scale=None, Tensor? decode_lut=None) -> Tensor",
     params={
         "x": floats(MinDims(1)),
-        **_STORED_PARAMS,
+        **STORED_PARAMS,
         **{name: floats() for name in ("bias", "out_dtype", "input_act_weight", "residual", "residual_scale")},
     },
     check=_check_linear,
@@ -266,5 +295,5 @@ _LINEAR = Op(
     eager=partial(_linear, None),
     native=_linear,
     native_rules=[row_limits_rule],
-    fake=_linear_result,
+    result=_linear_result,
 )

@@ -117,6 +117,12 @@ class Stored(NamedTuple):
         if columns:  # without any, every width of code fits
             check_shape("codebook", self.codebook, (2**bits,))
 
+    def of_rows(self, part: slice) -> Stored:
+        if part.stop - part.start == self.qdata.shape[0]:
+            return self
+        correction = None if self.correction is None else self.correction[:, part]
+        return Stored(self.qdata[part], self.s_rel[part], self.s_channel[part], self.codebook, correction, *self[5:])
+
     def for_kernels(self) -> tuple[Any, ...]:
         others = (None if tensor is None else tensor.contiguous() for tensor in self[1:5])
         return aligned(self.qdata), *others, int(self.group_size), int(self.convrot_groupsize)

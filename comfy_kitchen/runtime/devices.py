@@ -27,6 +27,11 @@ class Card(NamedTuple):
     compiled: int = 0  # the architecture whose code the driver runs
     multiprocessors: int = 1
 
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """Whether the matrix kernels have bfloat16, TF32 and 99 KB of shared memory."""
+        return min(self.arch, self.compiled) >= 80
+
 
 @functools.cache
 def native_obstacle(index: int) -> str | None:

@@ -18,6 +18,7 @@ from comfy_kitchen.tensor.convrot_w4a4 import (
     quantize_convrot_w4a4_weight,
 )
 from comfy_kitchen.tensor.fp8 import TensorCoreFP8Layout
+from comfy_kitchen.tensor.grouped import grouped_linear
 from comfy_kitchen.tensor.int8 import TensorWiseINT8Layout
 from comfy_kitchen.tensor.mxfp8 import TensorCoreMXFP8Layout
 from comfy_kitchen.tensor.nvfp4 import TensorCoreNVFP4Layout
@@ -53,6 +54,7 @@ __all__ = [
     "dequantize_w4a8_int8_weight",
     "get_cuda_capability",
     "get_layout_class",
+    "grouped_linear",
     "quantize_convrot_w4a4_weight",
     "quantize_w4a8_int8_weight",
     "register_layout_class",

@@ -116,10 +116,10 @@ class TensorWiseINT8Layout(QuantizedLayout):
         residual: Tensor | None = None,
         residual_scale: Tensor | None = None,
     ) -> Any:
-        if weight._params.transposed or not _is_row_scaled_matrix(weight._qdata, weight._params):
+        if weight._params.transposed or not is_row_scaled_matrix(weight._qdata, weight._params):
             return NotImplemented
         extras = input_act, input_act_weight, input_act_eps, residual, residual_scale
-        return int8_linear(x, *_layer(x, weight._qdata, weight._params, bias), *extras)
+        return int8_linear(x, *_layer(x, weight._qdata, weight._params, bias), *extras, bool(weight._params.tiled))
 
     @classmethod
     def fused_rms_modulated(
@@ -135,7 +135,7 @@ class TensorWiseINT8Layout(QuantizedLayout):
         if not has_layout(weight, TensorWiseINT8Layout):
             return NotImplemented
         qdata, params = weight._qdata, weight._params
-        if params.transposed or params.tiled or not _is_row_scaled_matrix(qdata, params):
+        if params.transposed or params.tiled or not is_row_scaled_matrix(qdata, params):
             return NotImplemented
         if not norm_weight.numel() == modulation_scale.numel() == qdata.shape[1]:
             return NotImplemented
@@ -158,22 +158,24 @@ def _dtype_code(params: Any) -> int:
     return DTYPE_TO_CODE[params.orig_dtype]
 
 
-def _is_row_scaled_matrix(qdata: Tensor, params: Any) -> bool:
+def is_row_scaled_matrix(qdata: Tensor, params: Any) -> bool:
     return qdata.ndim == 2 and (params.scale.numel() == 1 or _scale(qdata, params).shape == (qdata.shape[0], 1))
 
 
 def _layer(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None) -> tuple[Tensor, Tensor, Any, Any, bool, int]:
     """The arguments of the INT8 linears, from the weight to the rotation."""
-    return _codes(qdata, params), params.scale, bias, x.dtype, bool(params.convrot), params.convrot_groupsize
+    return qdata, params.scale, bias, x.dtype, bool(params.convrot), params.convrot_groupsize
 
 
 def _product(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None) -> Tensor | None:
-    return int8_linear(x, *_layer(x, qdata, params, bias)) if _is_row_scaled_matrix(qdata, params) else None
+    if not is_row_scaled_matrix(qdata, params):
+        return None
+    return int8_linear(x, *_layer(x, qdata, params, bias), weight_tiled=bool(params.tiled))
 
 
 def _embedding(table: QuantizedTensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
     qdata, params = table._qdata, table._params
-    if params.transposed or table.dtype not in FLOATS or not _is_row_scaled_matrix(qdata, params):
+    if params.transposed or table.dtype not in FLOATS or not is_row_scaled_matrix(qdata, params):
         return None
     return TensorWiseINT8Layout.dequantize_embedding(qdata, params, indices)
 

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_op
 from comfy_kitchen.tensor.params import map_tensors, tensors_of
-from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, run_decoded
+from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, decode, run_decoded
+
+_ROW_DECODERS: dict[type, Callable[..., Tensor | None]] = {}
 
 
-def decode_bank(decode: Callable[[Tensor, Any], Tensor], qdata: Tensor, params: Any) -> Tensor:
+def decode_bank(decode_one: Callable[[Tensor, Any], Tensor], qdata: Tensor, params: Any) -> Tensor:
     """For matrices stacked along a first axis, as are their params, except those that all share."""
 
     def expert(index: int) -> Tensor:
         own = map_tensors(params, lambda tensor: tensor[index] if tensor.shape[:1] == qdata.shape[:1] else tensor)
-        return decode(qdata[index], dataclasses.replace(own, orig_shape=params.orig_shape[1:]))
+        return decode_one(qdata[index], dataclasses.replace(own, orig_shape=params.orig_shape[1:]))
 
     if qdata.shape[0] == 0:
         return qdata.new_empty(params.orig_shape, dtype=params.orig_dtype)
@@ -30,10 +32,16 @@ def decode_bank(decode: Callable[[Tensor, Any], Tensor], qdata: Tensor, params: 
     return bank
 
 
+def decode_part(tensor: QuantizedTensor, rows: slice, dtype: torch.dtype) -> Tensor | None:
+    """None if these rows cannot be decoded alone."""
+    decoder = next((_ROW_DECODERS[layout] for layout in tensor.layout_cls.__mro__ if layout in _ROW_DECODERS), None)
+    return decoder(tensor, rows.start, rows.stop, dtype) if decoder else None
+
+
 def register_row_access(layout: type[QuantizedLayout], row_axes: Mapping[str, int | None], tile: int = 1) -> None:
     """`row_axes` has, for each tensor field, the axis that follows the rows. Rows are stored in whole `tile`s."""
 
-    def rows(tensor: QuantizedTensor, start: int, stop: int) -> Tensor | None:
+    def rows(tensor: QuantizedTensor, start: int, stop: int, dtype: torch.dtype | None = None) -> Tensor | None:
         qdata, params = tensor._qdata, tensor._params
         if qdata.ndim != 2 or start >= stop or any(getattr(params, flag, False) for flag in ("transposed", "tiled")):
             return None
@@ -48,7 +56,7 @@ def register_row_access(layout: type[QuantizedLayout], row_axes: Mapping[str, in
                 cut[name] = field.narrow(axis, first, last - first)
         shape = min(last, tensor.shape[0]) - first, tensor.shape[1]
         part = tensor._copy_with(qdata[first:last], dataclasses.replace(params, orig_shape=shape, **cut))
-        return part.dequantize()[start - first : stop - first].contiguous()
+        return decode(part, dtype or params.orig_dtype)[start - first : stop - first].contiguous()
 
     def concrete(tensor: QuantizedTensor, dim: int, *numbers: Any) -> bool:
         plain = all(isinstance(number, int | None) for number in (*tensor.shape, *numbers))
@@ -65,6 +73,7 @@ def register_row_access(layout: type[QuantizedLayout], row_axes: Mapping[str, in
         found = rows(tensor, index % tensor.shape[0], index % tensor.shape[0] + 1)
         return None if found is None else found[0]
 
+    _ROW_DECODERS[layout] = rows
     register_shortcut(aten.slice.Tensor, layout, slice_rows)
     register_shortcut(aten.select.int, layout, select_row)
 

@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from comfy_kitchen.ops import fp16_linear
+from comfy_kitchen.ops.gemm import weight_parts
 from comfy_kitchen.runtime.dtypes import FLOATS
 from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_op
+from comfy_kitchen.tensor.parts import decode_part
 from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, decode, run_decoded
 from comfy_kitchen.tensor.repeated import expand
 
@@ -43,6 +46,8 @@ def register_two_sided(layout: type[QuantizedLayout], product: Product) -> None:
     """For a layout whose product needs both operands in it."""
 
     def route(x: Any, weight: Any, for_mm: bool, bias: Tensor | None) -> Tensor | None:
+        if isinstance(weight, QuantizedTensor) and not isinstance(x, QuantizedTensor):
+            return _in_parts(x, weight, for_mm, bias)
         if not (has_layout(x, layout) and has_layout(weight, layout)) or is_transposed(x) or x.dtype not in FLOATS:
             return None
         if not hasattr(weight._params, "transposed"):
@@ -50,6 +55,24 @@ def register_two_sided(layout: type[QuantizedLayout], product: Product) -> None:
         return product(x, weight._qdata, weight._params, bias) if is_transposed(weight) == for_mm else None
 
     _register(layout, route, decodes_input=False)
+
+
+def _in_parts(x: Tensor, weight: QuantizedTensor, for_mm: bool, bias: Tensor | None) -> Tensor | None:
+    """A float product with a weight too large to decode at once. None for any other."""
+    if x.dtype not in FLOATS or not all(isinstance(extent, int) for extent in weight.shape):
+        return None
+    outputs, inputs = reversed(weight.shape) if for_mm else weight.shape
+    parts = weight_parts(outputs, inputs * x.element_size())
+    if len(parts) == 1:
+        return None
+    weight = transpose(weight, (weight,), {}) if for_mm else weight
+    x, out = x.contiguous(), x.new_empty((*x.shape[:-1], outputs))
+    for rows in parts:
+        if (values := decode_part(weight, rows, x.dtype)) is None:
+            return None
+        fp16_linear(x, values, None if bias is None else bias[rows].to(x.dtype), out=out[..., rows])
+        del values
+    return out
 
 
 def transpose(tensor: QuantizedTensor, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

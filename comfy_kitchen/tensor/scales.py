@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 
 import torch
 from torch import Tensor
 
+from comfy_kitchen.ops.peak import scale_to_fit
 from comfy_kitchen.runtime.dtypes import FLOATS
 
 Scale = Tensor | float | str | None
@@ -22,12 +22,6 @@ def tensor_scale(values: Tensor, scale: Scale, largest_code: float) -> Tensor:
         return values.new_full((), float(scale), dtype=torch.float32)
     if scale not in (None, "recalculate"):
         raise ValueError(f'scale: must be a number, a tensor, None or "recalculate", not {scale!r}')
-    if values.numel() == 0 or values.dtype not in FLOATS:  # the quantizer refuses the latter by name
+    if values.dtype not in FLOATS:  # the quantizer refuses it by name
         return values.new_ones((), dtype=torch.float32)
-    with torch.no_grad():
-        exact: Tensor = torch.linalg.vector_norm(values, math.inf).float() / largest_code
-    # Stored checkpoints have scales rounded to the values' dtype. Below 2^-17, float16 would keep under 8 bits.
-    rounded = exact.to(values.dtype).float()
-    if values.dtype == torch.float16:
-        rounded = torch.where(exact >= 2.0**-17, rounded, exact)
-    return rounded.clamp_min(torch.finfo(torch.float32).tiny)
+    return scale_to_fit(values.detach() if values.requires_grad else values, largest_code)

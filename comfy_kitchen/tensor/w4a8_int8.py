@@ -83,7 +83,7 @@ class AsymW4A8Int8Layout(QuantizedLayout):
     def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
         _require_stored_order(params, "decoded")
         groups = params.group_size, params.convrot_groupsize
-        return dequantize_w4a8_int8_weight(qdata, *_tensors(params), *groups, params.orig_dtype)
+        return dequantize_w4a8_int8_weight(qdata, *stored_tensors(params), *groups, params.orig_dtype)
 
     @classmethod
     def bits(cls, qtensor: QuantizedTensor) -> int:
@@ -110,7 +110,7 @@ class AsymW4A8Int8Layout(QuantizedLayout):
             "symmetric": params.correction is None,
             "codebook": params.codebook is not None,
             "codebook_tensor": params.codebook,
-            "scale_dtype": _tensors(params)[0].dtype,
+            "scale_dtype": stored_tensors(params)[0].dtype,
             "bits": cls.bits(qtensor),
             "scale_search": False,
         }
@@ -139,7 +139,7 @@ def _require_stored_order(params: Any, action: str) -> None:
         raise ValueError(f"an mma_packed weight is rearranged for another library's kernel, and cannot be {action}")
 
 
-def _tensors(params: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+def stored_tensors(params: Any) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
     """In the order of the ops. A checkpoint may hold e4m3 scales as bytes."""
     s_rel = params.scale.view(torch.float8_e4m3fn) if params.scale.dtype == torch.uint8 else params.scale
     return s_rel, params.s_channel, params.codebook, params.correction
@@ -149,7 +149,7 @@ def _product(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None, *extras
     if params.orig_dtype not in FLOATS:
         return None
     options = params.group_size, params.convrot_groupsize, params.orig_dtype, params.mma_packed
-    return w4a8_int8_linear(x, qdata, *_tensors(params), bias, *options, *extras)
+    return w4a8_int8_linear(x, qdata, *stored_tensors(params), bias, *options, *extras)
 
 
 register_layout_class("AsymW4A8Int8Layout", AsymW4A8Int8Layout)

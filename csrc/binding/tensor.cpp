@@ -33,6 +33,18 @@ const Tensor& Tensor::has_rows() const {
   return require(rows() <= INT32_MAX && columns() <= INT32_MAX, "must have fewer than 2^31 rows and columns");
 }
 
+Tensor Tensor::as_matrix() const {
+  has_rows().require(numel() == 0 || columns() == 1 || stride(0) == 1, "the last axis must be contiguous");
+  int64_t row_stride = columns(), rows_within = 1;
+  for (int back = 1; back < rank && numel() > 0; ++back) {
+    if (extent(back) == 1) continue;
+    if (rows_within == 1) row_stride = stride(back);
+    require(stride(back) == row_stride * rows_within, "the rows must be evenly spaced");
+    rows_within *= extent(back);
+  }
+  return {{data, dtype, 2, {rows(), columns()}, {row_stride, 1}}, name, device};
+}
+
 const Tensor& Tensor::numel_is(int64_t wanted) const {
   if (numel() == wanted) return *this;
   throw WrongValue(complain("must have " + std::to_string(wanted) + " element(s), not shape " + shape_text(*this)));

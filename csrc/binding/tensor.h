@@ -29,6 +29,9 @@ struct Tensor : View {
   }
   Tensor without_last(int count) const { return {View::without_last(count), name, device}; }
 
+  // With the leading axes as one. Rows must be contiguous and evenly spaced.
+  Tensor as_matrix() const;
+
   const Tensor& require(bool condition, const char* complaint) const;
 
   const Tensor& dtype_in(std::initializer_list<DType> allowed) const;

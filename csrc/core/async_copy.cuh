@@ -1,4 +1,4 @@
-// Copies from global to shared memory that bypass the registers. For sm_80 and later.
+// Copies from global to shared memory that bypass the registers. They need sm_80 or later.
 #pragma once
 
 #include "platform/device.cuh"

@@ -16,6 +16,8 @@ constexpr int kTuringSharedBytes = 64 * 1024;
 constexpr int kRtxSharedBytes = 99 * 1024;
 
 struct Int4 {};
+struct UInt4ByInt4 {};
+struct TensorFloat32 {};
 
 // Four tiles of 8 rows by 16 bytes. Lane 8i + r gives the shared address of row r of tile i, and gets bytes 4t to
 // 4t + 3 of row g of each tile.
@@ -47,12 +49,38 @@ CK_DEVICE void multiply_add(int8_t, int32_t (&sums)[4], const uint32_t (&a)[4], 
 #endif
 }
 
-// Emulated, slowly, from sm_90 on.
+// From sm_90 on there are no 4-bit units, so each nibble becomes the upper half of a byte. That makes the sums 2 to
+// this power too large.
+constexpr int kInt4GainBits = CK_CUDA_ARCH >= 900 ? 8 : 0;
+
+CK_DEVICE uint32_t even_nibbles_raised(uint32_t word) { return word << 4 & 0xf0f0f0f0u; }
+CK_DEVICE uint32_t odd_nibbles_raised(uint32_t word) { return word & 0xf0f0f0f0u; }
+
+#define CK_MMA_ON_BYTES(shape_and_types)                                                      \
+  const auto on_bytes = [&](auto raised) {                                                    \
+    [&](const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { CK_MMA(shape_and_types, "+r"); }( \
+        {raised(a[0]), raised(a[1]), raised(a[2]), raised(a[3])}, raised(b0), raised(b1));    \
+  };                                                                                          \
+  on_bytes([](uint32_t word) { return even_nibbles_raised(word); });                          \
+  on_bytes([](uint32_t word) { return odd_nibbles_raised(word); });
+
 CK_DEVICE void multiply_add(Int4, int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#if CK_CUDA_ARCH >= 800
+#if CK_CUDA_ARCH >= 900
+  CK_MMA_ON_BYTES("m16n8k32.row.col.s32.s8.s8.s32")
+#elif CK_CUDA_ARCH >= 800
   CK_MMA("m16n8k64.row.col.s32.s4.s4.s32", "+r");
 #else
   CK_MMA_IN_QUARTERS("m8n8k32.row.col.s32.s4.s4.s32")
+#endif
+}
+
+CK_DEVICE void multiply_add(UInt4ByInt4, int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if CK_CUDA_ARCH >= 900
+  CK_MMA_ON_BYTES("m16n8k32.row.col.s32.u8.s8.s32")
+#elif CK_CUDA_ARCH >= 800
+  CK_MMA("m16n8k64.row.col.s32.u4.s4.s32", "+r");
+#else
+  CK_MMA_IN_QUARTERS("m8n8k32.row.col.s32.u4.s4.s32")
 #endif
 }
 
@@ -69,7 +97,7 @@ CK_DEVICE void multiply_add(Float16, float (&sums)[4], const uint32_t (&a)[4], u
 #endif
 }
 
-// Turing has none: the host must decline unless the compiled architecture is 80 or later.
+// Turing has neither of these two: the host must decline unless the compiled architecture is 80 or later.
 CK_DEVICE void multiply_add(BFloat16, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if CK_CUDA_ARCH >= 800
   CK_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
@@ -78,7 +106,16 @@ CK_DEVICE void multiply_add(BFloat16, float (&sums)[4], const uint32_t (&a)[4], 
 #endif
 }
 
+CK_DEVICE void multiply_add(TensorFloat32, float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if CK_CUDA_ARCH >= 800
+  CK_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+#else
+  __trap();
+#endif
+}
+
 #undef CK_MMA
+#undef CK_MMA_ON_BYTES
 #undef CK_MMA_IN_QUARTERS
 
 }  // namespace ck

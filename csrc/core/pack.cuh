@@ -136,6 +136,16 @@ struct AnyFloats {
   }
 
   CK_DEVICE float at(int64_t offset) const { return load<1>(offset)[0]; }
+
+  // `at` in two steps, so that other work can go on while the load is in flight.
+  CK_DEVICE uint32_t load_bits(int64_t offset) const {
+    if (dtype == DType::kFloat32) return static_cast<const uint32_t*>(data)[offset];
+    return static_cast<const uint16_t*>(data)[offset];
+  }
+  CK_DEVICE float from_bits(uint32_t bits) const {
+    if (dtype == DType::kFloat32) return __uint_as_float(bits);
+    return dtype == DType::kBFloat16 ? Format<BFloat16>::decode(bits).x : Format<Float16>::decode(bits).x;
+  }
 };
 
 }  // namespace ck

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "binding/call.h"
-#include "integer/tile.cuh"
+#include "integer/quantize.cuh"
 
 namespace ck::integer {
 
@@ -28,6 +28,30 @@ inline int read_group_size(Call& call, int64_t columns) {
     throw WrongValue("group_size: must be a power of 4 that divides the columns");
   }
   return static_cast<int>(size);
+}
+
+inline QuantizeParams describe(const Tensor& x, const Tensor& scales) {
+  scales.dtype_is(DType::kFloat32).packed();
+  return {TileGrid(x), x.columns() % kRun == 0 && x.rows_aligned(kRun), x.data, x.stride(1), scales.as<float>()};
+}
+
+inline Tensor read_codes(Call& call, const Tensor& x, bool nibbles) {
+  const int64_t width = nibbles ? x.columns() / 2 : x.columns();
+  return call.tensor("codes").dtype_is(DType::kInt8).packed().aligned(kRun).as_matrix().shape_is({x.rows(), width});
+}
+
+// Reads group_size, bits, nibbles, codes and scales.
+inline RotatedParams read_rotated(Call& call, const Tensor& x) {
+  const int group_size = read_group_size(call, x.columns());
+  const int64_t bits = call.integer("bits", 4, 8);
+  if (bits != 4 && bits != 8) throw WrongValue("bits: must be 4 or 8");
+  const bool nibbles = call.flag("nibbles");
+  if (nibbles && (bits != 4 || x.columns() % 2)) throw WrongValue("nibbles: need 4 bits and an even number of columns");
+  const Tensor codes = read_codes(call, x, nibbles);
+  RotatedParams params{describe(x, call.tensor("scales").numel_is(x.rows())), static_cast<uint32_t>(x.rows()),
+                       group_size, bits == 4, nibbles};
+  params.codes = codes.as<int8_t>();
+  return params;
 }
 
 }  // namespace ck::integer

@@ -2,6 +2,8 @@
 // ops/integer_rows.py bit for bit.
 #pragma once
 
+#include <algorithm>
+
 #include "core/steps.cuh"
 #include "integer/tile.cuh"
 
@@ -134,14 +136,27 @@ CK_DEVICE void store_codes(const RotatedParams& params, const Place& place, cons
   }
 }
 
+// The rows as they are. Rounded is the dtype in which rotated rows are divided.
+template <class T>
+struct PlainRows {
+  using Rounded = T;
+
+  const RotatedParams& params;
+
+  CK_DEVICE PlainRows(const RotatedParams& params, uint32_t, bool) : params(params) {}
+  CK_DEVICE Values load(const Place& place) const { return params.load<T>(place).decode(); }
+};
+
 // threadIdx.x runs along a row, whose rotation stays in registers. A longer row than they hold is walked in spans: out
 // to its end for the peak, and back for the codes. kUsual compiles one span of aligned rows in groups of 256
 // without branches, which frees a quarter of the registers.
-template <class T, bool kUsual>
-__global__ void __launch_bounds__(kMaxRowThreads) quantize_rotated_kernel(RotatedParams params) {
+template <class Rows, bool kUsual, class Params>
+CK_DEVICE void quantize_rotated_rows(Params& params) {
+  using T = typename Rows::Rounded;
   if constexpr (kUsual) params.group_size = kUsualGroup, params.vector = true;
   const uint32_t number = blockIdx.x * blockDim.y + threadIdx.y;
   const bool exists = number < params.rows;
+  const Rows rows(params, number, exists);
   const int last = kUsual ? 0 : (params.grid.columns - 1) / kSpan;
   // Values stay smaller by the most that a rotation can grow them, so that none overflows before the peak is known.
   const float factor = rotation_factor(params.group_size), gain = std::is_same_v<T, Float16> ? 1.0f : 1.0f / factor;
@@ -152,7 +167,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) quantize_rotated_kernel(Rotate
   for (int turn = 0; turn <= 2 * last; ++turn) {
     const int column = (turn <= last ? turn : 2 * last - turn) * kSpan + first_column(threadIdx.x);
     const Place place = exists ? Place{number, column, params.grid.columns - column} : Place{0, 0, 0};
-    Values x = params.load<T>(place).decode();
+    Values x = rows.load(place);
     x = make_floats<kValues>([&](int i) { return x[i] * shrink; });
     rotate_unscaled<kValues, kRun>(x, params.group_size);
     if (turn <= last) peak = MaxMagnitude{}(peak, peak_of(x));
@@ -163,6 +178,27 @@ __global__ void __launch_bounds__(kMaxRowThreads) quantize_rotated_kernel(Rotate
     }
     if (turn >= last) store_codes(params, place, make_floats<kValues>([&](int i) { return x[i] * gain; }), row);
   }
+}
+
+template <class T, bool kUsual>
+__global__ void __launch_bounds__(kMaxRowThreads) quantize_rotated_kernel(RotatedParams params) {
+  quantize_rotated_rows<PlainRows<T>, kUsual>(params);
+}
+
+// Whole warps for one row, or a power of two of lanes for each of several.
+inline dim3 threads_for_rows(int64_t columns) {
+  const int64_t wanted = std::clamp<int64_t>(ceil_div(columns, kTileColumns) * kTileLanes, kTileLanes, kMaxRowThreads);
+  if (wanted > kWarp) return dim3(static_cast<unsigned>(round_up(wanted, kWarp)));
+  const auto lanes = static_cast<unsigned>(next_power_of_two(wanted));
+  return dim3(lanes, kThreads / lanes);
+}
+
+template <class Params>
+Launch<Params> launch_on_rows(const Params& params, void (*usual)(Params), void (*general)(Params)) {
+  const int columns = params.grid.columns;
+  const dim3 threads = threads_for_rows(columns);
+  const bool is_usual = params.vector && params.group_size == kUsualGroup && columns <= kSpan;
+  return {is_usual ? usual : general, columns ? ceil_div(params.rows, threads.y) : 0, threads, params};
 }
 
 }  // namespace ck::integer

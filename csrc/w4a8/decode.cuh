@@ -72,11 +72,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 4) decode_kernel(const DecodeP
   top *= kRowsPerThread;
   // Rows past the end decode the last one, since the rotation needs whole warps.
   const auto row_at = [&](int step) { return min(top + step, weight.rows - 1); };
-  uint32_t wide_group = run;
-  params.runs_per_group.split(wide_group);
-  const auto group_at = [&](int part) {
-    return kGroups == 1 ? wide_group : (run * kGroups + part) >> (weight.group_size / 8);
-  };
+  const auto group_at = [&](int part) { return weight.group_of<kGroups>(run, part, params.runs_per_group); };
 
   Codes<kBits> codes[kRowsPerThread];
   uint32_t factors[kRowsPerThread][kGroups];
@@ -93,11 +89,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 4) decode_kernel(const DecodeP
   }
 
   __shared__ float levels[1 << kBits];
-  if (threadIdx.x < (1 << kBits)) {
-    const int uniform = static_cast<int>(threadIdx.x) - (1 << (kBits - 1));
-    levels[threadIdx.x] = weight.codebook ? weight.codebook[threadIdx.x] : static_cast<float>(uniform);
-  }
-  __syncthreads();
+  weight.fill_levels<kBits>(levels);
 
 #pragma unroll
   for (int step = 0; step < kRowsPerThread; ++step) {

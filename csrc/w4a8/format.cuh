@@ -95,6 +95,24 @@ struct Stored {
   CK_DEVICE uint8_t* row_codes(uint32_t row) const { return codes + int64_t{row} * runs * (kRun / 8 * bits); }
   CK_DEVICE int64_t scale_index(uint32_t row, uint32_t group) const { return int64_t{row} * groups + group; }
   CK_DEVICE int64_t correction_index(uint32_t row, uint32_t group) const { return int64_t{group} * rows + row; }
+
+  // A run has kGroups factors: 1, or 4 for groups of 4 and 8 columns.
+  template <int kGroups>
+  CK_DEVICE uint32_t group_of(uint32_t run, int part, const IndexDivisor& runs_per_group) const {
+    if (kGroups > 1) return (run * kGroups + part) >> (group_size / 8);
+    runs_per_group.split(run);
+    return run;
+  }
+
+  // What each code stands for, into shared memory. The whole block takes part.
+  template <int kBits>
+  CK_DEVICE void fill_levels(float* levels) const {
+    if (threadIdx.x < (1 << kBits)) {
+      const int uniform = static_cast<int>(threadIdx.x) - (1 << (kBits - 1));
+      levels[threadIdx.x] = codebook ? codebook[threadIdx.x] : static_cast<float>(uniform);
+    }
+    __syncthreads();
+  }
 };
 
 // What a level stands for in a group, in the INT8 steps of its row.

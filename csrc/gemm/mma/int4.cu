@@ -1,0 +1,9 @@
+#include "gemm/mma/integer.cuh"
+
+namespace ck::gemm {
+namespace {
+
+const Binding kBinding("int4_gemm", multiply_integers<Int4, LargeTile, SmallTile>);
+
+}  // namespace
+}  // namespace ck::gemm

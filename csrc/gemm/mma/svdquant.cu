@@ -1,0 +1,89 @@
+#include "gemm/mma/svdquant.cuh"
+
+#include "gemm/arguments.h"
+
+namespace ck::gemm {
+namespace {
+
+constexpr int kScaleRun = 8;
+
+struct Arguments {
+  Operand a, weight;
+  int depth_bytes;
+  Strided a_scales, weight_scales, low_rank, up;
+  int rank;
+};
+
+template <class Element, class T, class Tile>
+struct Launch {
+  Arguments given;
+  Epilogue epilogue;
+
+  Plan plan() const { return {"mma", "svdquant_gemm"}; }
+
+  void operator()(Stream stream) const {
+    const Operands<Tile> operands{given.a, given.weight, given.depth_bytes, {given.a.rows, given.weight.rows}};
+    launch(svdquant_kernel<Element, T, Tile>, operands.order.count(), Tile::kThreads, stream,
+           {operands, given.a_scales, given.weight_scales, given.low_rank, given.up, given.rank, epilogue},
+           kSharedBytes<Tile, SvdquantProduct<Element, T, Tile>>);
+  }
+};
+
+Operand read_weight(Call& call, int64_t groups) {
+  const Tensor weight = call.tensor("weight").dtype_is(DType::kInt8);
+  if (weight.rank != 4) return Operand::plain(as_operand(weight.shape_is({weight.rows(), groups * kStepBytes})));
+  const int64_t tiles = weight.shape[0], step_bytes = kPackedTileRows * kStepBytes;
+  weight.shape_is({tiles, groups, 32, 128}).packed().aligned(kVectorBytes);
+  weight.require(tiles > 0 && tiles * kPackedTileRows <= kMaxExtent, "must have from 1 to 2^31 - 4097 rows");
+  return {weight.as<uint8_t>(), static_cast<int>(tiles * kPackedTileRows), static_cast<uint32_t>(groups * step_bytes),
+          kStepBytes, step_bytes};
+}
+
+Strided tile_packed(const Tensor& matrix, int64_t rows, int64_t columns) {
+  matrix.require(rows % kPackedTileRows == 0, "tiles have 128 rows");
+  matrix.shape_is({rows / kPackedTileRows, columns, kPackedTileRows}).packed();
+  return {matrix.data, columns * kPackedTileRows, 1, kPackedTileRows};
+}
+
+// [groups, rows], with the rows padded to a multiple of 8; or tile-packed.
+Strided describe_scales(const Tensor& scales, int64_t rows, int64_t groups) {
+  if (scales.aligned(kVectorBytes).rank == 3) return tile_packed(scales, rows, groups);
+  const int64_t padded = round_up(rows, kScaleRun);
+  return {scales.shape_is({groups, padded}).packed().data, kPackedTileRows, 1, padded};
+}
+
+Strided describe_factor(const Tensor& factor, int64_t rows, int64_t rank) {
+  if (factor.rank == 3) return tile_packed(factor, rows, rank);
+  factor.shape_is({rows, rank});
+  return {factor.data, kPackedTileRows * factor.stride(1), factor.stride(1), factor.stride(0)};
+}
+
+void svdquant_gemm(Call& call) {
+  const Tensor a = as_operand(call.tensor("a").dtype_in({DType::kInt8, DType::kUInt8}));
+  const int64_t groups = a.require(a.columns() % kStepBytes == 0, "rows must be whole groups").columns() / kStepBytes;
+  Arguments given{Operand::plain(a), read_weight(call, groups), static_cast<int>(a.columns())};
+  const Tensor a_scales = call.tensor("a_scales").dtype_in({DType::kFloat16, DType::kBFloat16});
+  given.a_scales = describe_scales(a_scales, a.rows(), groups);
+  given.weight_scales =
+      describe_scales(call.tensor("weight_scales").dtype_is(a_scales.dtype), given.weight.rows, groups);
+  const Tensor low_rank = call.tensor("low_rank").dtype_is(DType::kFloat32).has_rows();
+  low_rank.require(low_rank.rank == 2 && low_rank.columns() <= kMaxExtent, "must be a matrix");
+  given.rank = static_cast<int>(low_rank.columns());
+  given.low_rank = describe_factor(low_rank, a.rows(), given.rank);
+  given.up = describe_factor(call.tensor("up").dtype_is(a_scales.dtype), given.weight.rows, given.rank);
+  const bool is_unsigned = call.flag("unsigned");
+  with_tile<Tile<128, 128, 2, 4, 64, 4>>(call, [&](auto tile) {
+    const Epilogue epilogue = read_epilogue(call, a.rows(), given.weight.rows, false);
+    const auto start = [&](auto element) {
+      using Element = decltype(element);
+      if (a_scales.dtype == DType::kFloat16) return call.run(Launch<Element, Float16, decltype(tile)>{given, epilogue});
+      call.run(Launch<Element, BFloat16, decltype(tile)>{given, epilogue});
+    };
+    is_unsigned ? start(UInt4ByInt4{}) : start(Int4{});
+  });
+}
+
+const Binding kBinding("svdquant_gemm", svdquant_gemm);
+
+}  // namespace
+}  // namespace ck::gemm

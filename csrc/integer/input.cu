@@ -1,0 +1,37 @@
+#include "integer/input.cuh"
+
+#include "integer/arguments.h"
+
+namespace ck::integer {
+namespace {
+
+AnyFloats read_per_column(Call& call, const char* name, int64_t columns) {
+  if (call.skip_none()) return {};
+  const Tensor values = call.tensor(name).floats().numel_is(columns).packed().aligned(kVectorBytes);
+  return {values.data, values.dtype};
+}
+
+void quantize_input(Call& call) {
+  const Tensor given = call.tensor("x").floats();
+  Tensor x = given.as_matrix();
+  const auto activation = static_cast<Activation>(call.integer("activation", 0, static_cast<int>(Activation::kSitu)));
+  const int parts = activation >= Activation::kSwiglu ? 2 : 1;
+  given.require(x.columns() % (parts * kRun) == 0 && x.rows_aligned(kRun), "rows must be whole, aligned runs of 8");
+  given.require(x.columns() <= INT32_MAX - kSpan, "has too many columns");
+  x.shape[1] /= parts;
+  const AnyFloats norm_weight = read_per_column(call, "norm_weight", x.columns());
+  if (activation == Activation::kRmsNorm && x.numel() && !norm_weight.data)
+    throw WrongValue("norm_weight: is required");
+  const float eps = call.non_negative("eps");
+  const AnyFloats modulation = read_per_column(call, "modulation", x.columns());
+  const InputParams params{read_rotated(call, x), activation, norm_weight, modulation, eps};
+  with_float_type(x.dtype, [&](auto element) {
+    using T = decltype(element);
+    call.run(launch_on_rows(params, quantize_input_kernel<T, true>, quantize_input_kernel<T, false>));
+  });
+}
+
+const Binding kBinding("quantize_input", quantize_input);
+
+}  // namespace
+}  // namespace ck::integer
