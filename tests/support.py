@@ -146,6 +146,7 @@ def as_card(arch):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(devices.ARCH_OVERRIDE, str(arch))
         patch.setattr(devices, "card", functools.cache(devices.card.__wrapped__))
+        patch.setattr(ck.registry, "choices", {})
         yield
 
 

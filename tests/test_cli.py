@@ -7,6 +7,7 @@ from support import GPU_BACKEND
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli import bench, doctor, main, plain
+from comfy_kitchen.cli.layers import FORMATS
 from comfy_kitchen.cli.machine import Driver, Runtime, runtimes_in_maps
 from comfy_kitchen.cli.measure import peak_bytes
 from comfy_kitchen.cli.workload import Workload
@@ -78,8 +79,15 @@ def test_demo(target, capsys):
     with ck.use_backend(target.backend):
         assert main(["demo", "--device", target.device, "--shape", " Small", "--dtype", "FP32"]) == 0
     output = capsys.readouterr().out
-    assert 0 < float(re.search(r"comfy-kitchen .* ms .* MiB +(\S+)", output)[1]) < 1e-5
-    assert re.findall(r"^(\w+) +" + target.backend + r"\b", output, re.M) == ["adaln", "rms_rope", "rms_gated_residual"]
+    fused, int8, w4a8 = (float(error) for error in re.findall(r"^comfy-kitchen.* ms .* MiB +(\S+)$", output, re.M))
+    assert 0 < fused < 1e-5 < int8 < 0.02 < w4a8 < 0.15
+    served = re.findall(r"^(\w+) +" + target.backend + r"\b", output, re.M)
+    assert served == ["adaln", "rms_rope", "rms_gated_residual", "int8_linear", "w4a8_int8_linear"]
+
+
+def test_bench_compares_quantized_layers_with_torchs(capsys):
+    assert main(["bench", "--shape", "small", "-k", "linear"]) == 0
+    assert re.findall(r"^(\w+) +\S+ us +\S+ us +\S+x ", capsys.readouterr().out, re.M) == [*FORMATS.values()]
 
 
 def test_bench_shows_progress_and_keeps_json_clean(capsys):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli import plain
+from comfy_kitchen.cli.layers import FORMATS, Layer
 from comfy_kitchen.cli.measure import copy_bytes_per_second, median_seconds
 from comfy_kitchen.cli.workload import HEAD_WIDTH, Workload, add_workload_arguments
 
@@ -61,24 +62,32 @@ def _bytes_in(values: Any) -> int:
 
 
 def _measure(name: str, work: Workload, bandwidth: float) -> dict[str, Any]:
-    arguments = ARGUMENTS[name](work)
-    ours, theirs = (partial(getattr(ops, name), *arguments) for ops in (ck, plain))
+    """A linear layer is the first of the MLP. It is bound by arithmetic, so it gets no share of the bandwidth."""
+    theirs: Callable[[], object]
+    if name in ARGUMENTS:
+        arguments = ARGUMENTS[name](work)
+        theirs = partial(getattr(plain, name), *arguments)
+    else:
+        x, weight = _tokens(work), work.randn(4 * work.shape.width, work.shape.width, std=0.02)
+        arguments, theirs = (x, *Layer.of(weight, name).weight), partial(Layer.of(weight), plain, x)
+    ours = partial(getattr(ck, name), *arguments)
     moved = _bytes_in(arguments) + _bytes_in(ours())
     seconds, plain_seconds = median_seconds(ours, work.device), median_seconds(theirs, work.device)
     return {
         "op": name,
         "served_by": ck.explain(name, *arguments).server,
         "microseconds": seconds * 1e6,
-        "share_of_limit": moved / seconds / bandwidth,
+        "share_of_limit": moved / seconds / bandwidth if name in ARGUMENTS else None,
         "plain_microseconds": plain_seconds * 1e6,
         "speed_up": plain_seconds / seconds,
     }
 
 
 def _matching_ops(text: str) -> list[str]:
-    names = [name for name in ARGUMENTS if text.strip().lower().replace("-", "_") in name]
+    known = [*ARGUMENTS, *FORMATS.values()]
+    names = [name for name in known if text.strip().lower().replace("-", "_") in name]
     if not names:
-        raise argparse.ArgumentTypeError(f"no op's name contains {text!r}; there are {', '.join(ARGUMENTS)}")
+        raise argparse.ArgumentTypeError(f"no op's name contains {text!r}; there are {', '.join(known)}")
     return names
 
 
@@ -106,8 +115,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\n{work}\nThe limit is this device's copy bandwidth, {bandwidth / 1e9:,.0f} GB/s.\n")
     print(f"{'op':27}{'time':>11}{'of limit':>10}{'plain PyTorch':>15}{'speed-up':>10}  served by")
     for row in rows:
+        share = "" if row["share_of_limit"] is None else f"{row['share_of_limit']:.0%}"
         print(
-            f"{row['op']:27}{row['microseconds']:8.1f} us{row['share_of_limit']:10.0%}"
+            f"{row['op']:27}{row['microseconds']:8.1f} us{share:>10}"
             f"{row['plain_microseconds']:12.1f} us{row['speed_up']:9.2f}x  {row['served_by']}"
         )
     return 0

@@ -1,4 +1,4 @@
-"""Run a Flux-shaped transformer block in plain PyTorch and with this library."""
+"""Run a Flux-shaped transformer block in plain PyTorch and with this library, also with quantized layers."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import torch
 import comfy_kitchen as ck
 from comfy_kitchen.cli import plain
 from comfy_kitchen.cli.block import Block
+from comfy_kitchen.cli.layers import FORMATS
 from comfy_kitchen.cli.measure import median_seconds, peak_bytes
 from comfy_kitchen.cli.workload import Workload, add_workload_arguments
 
@@ -26,9 +27,9 @@ class _Witness:
         self.servers: dict[str, str] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            self.servers[name] = ck.explain(name, *arguments).server
-            return getattr(ck, name)(*arguments)
+        def call(*arguments: Any, **options: Any) -> Any:
+            self.servers[name] = ck.explain(name, *arguments, **options).server
+            return getattr(ck, name)(*arguments, **options)
 
         return call
 
@@ -39,18 +40,20 @@ def _compare(workload: Workload) -> None:
     print(f"One transformer block: {workload}\n", flush=True)
     reference = block.in_float32()(plain, x.float())
 
-    print(f"{'':15}{'time':>10}{'peak memory':>15}{'error against fp32':>21}")
-    seconds = []
-    for label, ops in (("plain PyTorch", plain), ("comfy-kitchen", ck)):
-        call = partial(block, ops, x)
-        error = ((call().float() - reference).norm() / reference.norm()).item()
+    print(f"{'':22}{'time':>10}{'speed-up':>10}{'weights':>13}{'peak memory':>15}{'error against fp32':>21}")
+    runs: list[tuple[str, Any, str | None]] = [("plain PyTorch", plain, None), ("comfy-kitchen", ck, None)]
+    witness, seconds = _Witness(), []
+    for label, ops, layer_op in [*runs, *((f"comfy-kitchen, {name}", ck, op) for name, op in FORMATS.items())]:
+        form = block.quantized(layer_op) if layer_op else block
+        call = partial(form, ops, x)
+        error = ((form(witness if ops is ck else ops, x).float() - reference).norm() / reference.norm()).item()
         seconds.append(median_seconds(call, workload.device, budget_seconds=0.5))
-        mebibytes = peak_bytes(call, workload.device) / 2**20
-        print(f"{label:15}{seconds[-1] * 1e3:7.2f} ms{mebibytes:11.1f} MiB{error:21.2e}", flush=True)
-    print(f"\nSpeed-up: {seconds[0] / seconds[1]:.2f}x. Linear layers and attention are torch's in both.\n")
+        weights, peak = sum(layer.nbytes for layer in form.layers.values()), peak_bytes(call, workload.device)
+        memory = f"{weights / 2**20:9.1f} MiB{peak / 2**20:11.1f} MiB"
+        print(f"{label:22}{seconds[-1] * 1e3:7.2f} ms{seconds[0] / seconds[-1]:9.2f}x{memory}{error:21.2e}", flush=True)
+    print("\nAttention is torch's throughout, as are the layers that are not quantized.")
+    print("Peak memory is what a call holds besides the weights and its input.\n")
 
-    witness = _Witness()
-    block(witness, x)
     for name, server in witness.servers.items():
         print(f"{name:20}{server}")
     if "eager" in witness.servers.values():

@@ -16,7 +16,7 @@ HALVES = (torch.float16, torch.bfloat16)
 # The most rows that the kernels which stream the weight take, and up to which they beat tiles on plain INT8.
 FEW_ROWS, FEW_INT8_ROWS = 32, 16
 PART_ROWS = 256
-_RUN_BYTES, _MAX_STRIDE_BYTES = 16, 1 << 22
+RUN_BYTES, _MAX_STRIDE_BYTES = 16, 1 << 22
 
 Tile = tuple[int, int]
 # The time that a multiprocessor needs for one tile, at a depth of 1,024 bytes and on top of that, in nanoseconds on an
@@ -109,7 +109,7 @@ def weight_parts(outputs: int, row_bytes: int, share: int = 1) -> list[slice]:
 def is_operand(matrix: Tensor) -> bool:
     """Whether the kernels can read it in place."""
     size, (stride, step), columns = matrix.element_size(), matrix.stride(), matrix.shape[1]
-    is_aligned = (matrix.data_ptr() | stride * size | columns * size) % _RUN_BYTES == 0
+    is_aligned = (matrix.data_ptr() | stride * size | columns * size) % RUN_BYTES == 0
     return is_aligned and step == 1 and 0 < columns * size <= stride * size <= _MAX_STRIDE_BYTES
 
 
@@ -117,7 +117,7 @@ def as_operand(matrix: Tensor) -> Tensor:
     """A copy if need be, with zeros to fill the last run of each row."""
     if is_operand(matrix):
         return matrix
-    if missing := -matrix.shape[1] % (_RUN_BYTES // matrix.element_size()):
+    if missing := -matrix.shape[1] % (RUN_BYTES // matrix.element_size()):
         return functional.pad(matrix, (0, missing)).contiguous()
     return matrix.clone(memory_format=torch.contiguous_format)
 
@@ -146,16 +146,20 @@ def _mma_tile(card: Card, rows: int, columns: int, depth_bytes: int, nibbles: bo
     return _fastest(tiles, card, rows, columns, depth_bytes)
 
 
+def int8_kernel(card: Card, rows: int, outputs: int, depth: int) -> tuple[str, tuple[int, ...]]:
+    """The binding, and its arguments between the operands and the epilogue."""
+    if rows <= FEW_INT8_ROWS:
+        return "int8_few_rows", ()
+    if card.tier == "sm90":
+        return "hopper_gemm", _hopper_plan(card, rows, outputs, depth, False)
+    return "int8_gemm", _mma_tile(card, rows, outputs, depth, False)
+
+
 def multiply_int8(kernels: Any, card: Card, a: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     """Here and below, `a` has evenly spaced rows, and both operands are aligned as `is_operand` demands."""
     outputs, depth = weight.shape
-    rows = a.numel() // depth
-    if rows <= FEW_INT8_ROWS:
-        kernels.int8_few_rows(a, weight, *epilogue)
-    elif card.tier == "sm90":
-        kernels.hopper_gemm(a, weight, *_hopper_plan(card, rows, outputs, depth, False), *epilogue)
-    else:
-        kernels.int8_gemm(a, weight, *_mma_tile(card, rows, outputs, depth, False), *epilogue)
+    binding, options = int8_kernel(card, a.numel() // depth, outputs, depth)
+    getattr(kernels, binding)(a, weight, *options, *epilogue)
 
 
 def multiply_nibbles(kernels: Any, card: Card, a: Tensor, weight: Tensor, epilogue: Epilogue) -> None:

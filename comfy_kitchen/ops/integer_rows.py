@@ -52,8 +52,8 @@ def quantized_rows_like(x: Tensor, nibbles: bool = False, columns: int | None = 
         return x.new_empty((), dtype=torch.int8), x.new_empty((), dtype=torch.float32)
     *leading, width = x.shape
     width = width if columns is None else columns
-    codes = x.new_empty((*leading, width // 2 if nibbles else width), dtype=torch.int8)
-    return codes, x.new_empty((*leading, 1), dtype=torch.float32)
+    codes = x.new_empty(*leading, width // 2 if nibbles else width, dtype=torch.int8)
+    return codes, x.new_empty(*leading, 1, dtype=torch.float32)
 
 
 def quantize_transformed_rows(

@@ -56,7 +56,7 @@ def check_layer(
 
 
 def layer_result(x: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:-1], outputs), dtype=dtype)
+    return x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
 
 
 def layer_shape(x: Tensor, outputs: int) -> tuple[int, ...]:

@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import MinDims
+from comfy_kitchen.ops import gemm
 from comfy_kitchen.ops.convrot import INT8_MATRIX, dequantize_int8_convrot_weight_dtype, require_whole_tiles, untile
 from comfy_kitchen.ops.int8 import dequantize_int8_simple_dtype
-from comfy_kitchen.ops.integer_product import Int8Weight, integer_layer
+from comfy_kitchen.ops.integer_product import Int8Weight, has_matrix_kernels, integer_layer
+from comfy_kitchen.ops.integer_rows import MAX_NATIVE_GROUP
 from comfy_kitchen.ops.layer import activate, add_residual, check_layer, float_linear, layer_shape, require_count
 from comfy_kitchen.ops.linear_input import InputPass
 from comfy_kitchen.ops.rotation import require_rotation_group
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, require_epsilon, row_limits_rule
@@ -113,6 +116,34 @@ def _linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any, out: Tenso
     return integer_layer(kernels, x, quantized, *layer, residual, gate, out)
 
 
+def _plan_linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> Callable[..., Tensor] | None:
+    """`_linear` for a layer with nothing around it, in a third of the host time. That time rules on few rows."""
+    scale, bias, dtype, convrot, group_size, act, _, _, residual, _, tiled = arguments
+    card, (outputs, depth), leading = devices.card(x.device), weight.shape, x.shape[:-1]
+    is_bare = act is None and residual is None and not tiled and (not convrot or group_size <= MAX_NATIVE_GROUP)
+    is_in_place = all(vector is None or vector.device == x.device for vector in (scale, bias))
+    has_kernel = has_matrix_kernels(kernels, card, depth) and depth % gemm.RUN_BYTES == 0
+    if not (is_bare and is_in_place and has_kernel and x.numel() and outputs):
+        return None
+    binding, options = gemm.int8_kernel(card, leading.numel(), outputs, depth)
+    rows, dtype = leading.numel(), dtype or DEFAULT_DTYPE
+
+    def run(x: Tensor, weight: Tensor, scale: Tensor, bias: Any, *rest: Any, out: Tensor | None = None) -> Tensor:
+        is_packed = x.is_contiguous() and weight.is_contiguous() and scale.is_contiguous()
+        if not is_packed or weight.data_ptr() % gemm.RUN_BYTES or not (bias is None or bias.is_contiguous()):
+            return _linear(kernels, x, weight, scale, bias, *rest, out=out)
+        codes, scales = x.new_empty(*leading, depth, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
+        if convrot:
+            kernels.quantize_rotated_rows(x.view(rows, depth), int(group_size), 8, False, codes, scales, False, 0)
+        else:
+            kernels.quantize_int8_rowwise(x, codes, scales, False, 0)
+        out = x.new_empty(*leading, outputs, dtype=dtype) if out is None else out
+        getattr(kernels, binding)(codes, weight, *options, scales, scale, bias, None, None, out)
+        return out
+
+    return run
+
+
 def _linear_formula(x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
     *layer, act, act_weight, act_eps, residual, residual_scale, tiled = arguments
     y = _float_layer(activate(x, act, act_weight, act_eps), untile(weight) if tiled else weight, *layer)
@@ -134,6 +165,7 @@ _LINEAR = Op(
     formula=_linear_formula,
     eager=partial(_linear, None),
     native=_linear,
+    specialize=_plan_linear,
     native_rules=[row_limits_rule],
     result=_layer_result,
     any_device=["weight_scale"],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any, Generic, TypeVar, cast
 
@@ -29,7 +29,7 @@ MAX_CHOICES = 4096
 
 _CONTROLS = ("backend", "out")
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
-_PLAIN_TYPES = frozenset({float, int, bool, type(None), torch.dtype})  # isinstance(..., Tensor) is slow to say no
+_PLAIN_TYPES = frozenset({float, int, bool, str, torch.dtype})  # isinstance(..., Tensor) is slow to say no
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_transforms = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
@@ -62,6 +62,8 @@ class Op(Generic[Result]):
     result: the shape and dtype of the one result, for an op whose public function takes `out`. `eager` and `native`
         then take that keyword too: rows that are packed and evenly spaced, and overlap nothing unless they are exactly
         the argument `residual`. Such an op needs no `fake`.
+    specialize: takes what `native` takes, under the same condition as `check`. It may return a function to call in
+        place of `native`, without the module, for as long as that verdict is cached: one with its decisions made.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Op(Generic[Result]):
         prepare: Callable[..., tuple[Any, ...]] | None = None,
         may_overlap: bool = False,
         result: Callable[..., tuple[Sequence[int], torch.dtype]] | None = None,
+        specialize: Callable[..., Callable[..., Any] | None] | None = None,
     ) -> None:
         self.name = function.__name__
         self.function = function
@@ -87,6 +90,7 @@ class Op(Generic[Result]):
         whole = inspect.signature(function)
         self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in _CONTROLS])
         self._result = result
+        self._specialize = specialize
         self.names = tuple(self.signature.parameters)
         self._prepare = prepare
         self._custom = CustomOp(schema, self.names)
@@ -119,12 +123,17 @@ class Op(Generic[Result]):
         if torch.compiler.is_compiling() or _dispatch_modes() or _function_transforms() or _jit_tracing():
             return self._run_through_torch(backend, arguments)
         key = self._key(backend, arguments)
-        return self._run_through_torch(backend, arguments) if key is None else self._run(backend, arguments, key)
+        if key is None:
+            return self._run_through_torch(backend, arguments)
+        if self._written:
+            return self._run(backend, arguments, key)
+        result: Result = self._chosen(backend, arguments, key).run(*arguments)
+        return result
 
     def into(self, out: torch.Tensor | None, backend: str | Implementation | None, *arguments: Any) -> Result:
         """Where the kernels cannot write to `out` directly, the result is computed apart and copied."""
         if out is None:
-            return self(backend, *arguments)
+            return self.__call__(backend, *arguments)
         if not isinstance(out, _Tensor):
             raise TypeError(f"out: must be a tensor or None, not {type(out).__name__}")
         traced = torch.compiler.is_compiling() or _dispatch_modes() or _function_transforms() or _jit_tracing()
@@ -182,8 +191,9 @@ class Op(Generic[Result]):
         """All that the choice of a backend depends on, or None if a tensor needs torch's dispatcher."""
         parts: list[object] = [self, backend, registry.thread.override]
         for value in arguments:
-            kind = type(value)
-            if kind is _Tensor or kind is _Parameter:
+            if value is None:
+                parts.append(None)
+            elif (kind := type(value)) is _Tensor or kind is _Parameter:
                 if (value.requires_grad and torch.is_grad_enabled()) or value.is_neg():
                     return None
                 parts += value.dtype, value.device, value.shape
@@ -206,10 +216,15 @@ class Op(Generic[Result]):
             if lasting and key is not None:
                 if len(choices) >= MAX_CHOICES:
                     choices.clear()
-                choices[key] = chosen
+                chosen = choices[key] = self._specialized(chosen, arguments)
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("Backend %s serves %s", chosen.backend, self.name)
-        return cast(Implementation, chosen)
+        return chosen
+
+    def _specialized(self, chosen: Implementation, arguments: tuple[Any, ...]) -> Implementation:
+        if self._specialize is None or chosen is not self.implementations.get(selection.backend or ""):
+            return chosen
+        return replace(chosen, run=self._specialize(selection.module, *arguments) or chosen.run)
 
     def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
         chosen = self._chosen(backend, arguments, key)

@@ -159,7 +159,8 @@ def _dtype_code(params: Any) -> int:
 
 
 def is_row_scaled_matrix(qdata: Tensor, params: Any) -> bool:
-    return qdata.ndim == 2 and (params.scale.numel() == 1 or _scale(qdata, params).shape == (qdata.shape[0], 1))
+    scale = params.scale
+    return qdata.ndim == 2 and (scale.numel() == 1 or scale.shape in ((qdata.shape[0], 1), (qdata.shape[0],)))
 
 
 def _layer(x: Tensor, qdata: Tensor, params: Any, bias: Tensor | None) -> tuple[Tensor, Tensor, Any, Any, bool, int]:

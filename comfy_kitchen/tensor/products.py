@@ -103,10 +103,11 @@ def _decoded(*operands: Any) -> list[Any]:
 def _register(layout: type[QuantizedLayout], route: _Route, decodes_input: bool) -> None:
     def fast(x: Tensor, weight: Tensor, for_mm: bool, addend: Tensor | None) -> Tensor | None:
         """None also for operands that do not fit together, so that the error is torch's own."""
-        if weight.ndim != 2 or x.ndim == 0 or (for_mm and x.ndim != 2):
+        shape, x_shape = weight.shape, x.shape
+        if len(shape) != 2 or not x_shape or (for_mm and len(x_shape) != 2):
             return None
-        outputs, inputs = reversed(weight.shape) if for_mm else weight.shape
-        if x.shape[-1] != inputs:
+        outputs, inputs = reversed(shape) if for_mm else shape
+        if x_shape[-1] != inputs:
             return None
         if addend is None or addend.shape == (outputs,):
             return route(x, weight, for_mm, addend)
@@ -126,7 +127,7 @@ def _register(layout: type[QuantizedLayout], route: _Route, decodes_input: bool)
         return x, weight, addend
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if has_stray_operand(x, bias):
+        if (bias is not None or type(x) is not Tensor) and has_stray_operand(x, bias):
             return F.linear(*without_strays(x, weight, bias))
         result = fast(x, weight, False, bias)
         return F.linear(*_decoded(x, weight, bias)) if result is None else result

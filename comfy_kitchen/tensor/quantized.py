@@ -241,7 +241,9 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return serve_views_in_any_mode(_dispatch, func, args, kwargs or {})
+        if func.is_view:
+            return serve_views_in_any_mode(_dispatch, func, args, kwargs or {})
+        return _dispatch(func, args, kwargs or {})
 
 
 def serve_views_in_any_mode(serve: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -317,14 +319,23 @@ def run_decoded(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     return func(*dequantize_args(args), **dequantize_args(kwargs))
 
 
+def _first_quantized(values: Sequence[Any]) -> QuantizedTensor | None:
+    for value in values:
+        if type(value) is Tensor:  # the quickest test, and the usual answer
+            continue
+        if isinstance(value, QuantizedTensor):
+            return value
+        if isinstance(value, list | tuple) and (found := _first_quantized(value)) is not None:
+            return found
+    return None
+
+
 def _dispatch(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if common := COMMON_OPS.get(func):
         return common(*args, **kwargs)
-    for value in _flat(args):
-        if isinstance(value, QuantizedTensor):
-            if handler := find_layout_op(func, value._layout_cls):
-                return handler(args[0], args, kwargs)
-            break
+    first = _first_quantized(args)
+    if first is not None and (handler := find_layout_op(func, first._layout_cls)):
+        return handler(args[0], args, kwargs)
     # Inference mode delivers these whole. Taking them apart as torch does elsewhere gives the same result in any mode.
     if is_composite(func):
         refuse_writes(func, args, kwargs, QuantizedTensor)
