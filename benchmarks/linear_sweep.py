@@ -34,7 +34,7 @@ LAYERS = {
     "odd_outputs": (2304, 3001),
     "odd_both": (3001, 4099),
 }
-ROWS = [1, 4, 16, 17, 32, 33, 64, 77, 128, 257, 512, 1024, 2049, 4608, 16384, 65536]
+ROWS = [1, 8, 9, 16, 17, 32, 33, 64, 77, 128, 257, 512, 1024, 2049, 4608, 16384, 65536]
 # layout, its options, and the error that quantizing the input may cause
 FORMATS = {
     "int8": ("TensorWiseINT8Layout", {"per_channel": True}, 0.02),

@@ -19,14 +19,13 @@ from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.selector import selection
 
 # inputs, outputs
-LAYERS = [(3072, 12288), (12288, 3072), (5120, 5120), (4096, 1024), (1024, 4096)]
-ROWS = [1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4608]
+LAYERS = [(3072, 12288), (12288, 3072), (5120, 5120), (4096, 1024), (1024, 4096), (14336, 4096), (5120, 13824)]
+ROWS = [1, 8, 16, 32, 64, 77, 128, 257, 512, 1024, 2049, 4608]
 
 
 def candidates(card: devices.Card, rows: int) -> list[tuple[str, tuple[int, ...]]]:
     found = [("int8_gemm", tile) for tile in (gemm.MMA_TILES if card.is_ampere_or_later else gemm.TURING_TILES)]
-    plans = itertools.product(gemm.HOPPER_TILES if card.tier == "sm90" else (), (1, 2))
-    hopper = [("hopper_gemm", (cluster, card.multiprocessors, *tile)) for tile, cluster in plans]
+    hopper = [("hopper_gemm", (card.multiprocessors, *tile)) for tile in gemm.HOPPER_TILES if card.tier == "sm90"]
     return [*found, *hopper, *([("int8_few_rows", ())] if rows <= gemm.FEW_ROWS else [])]
 
 

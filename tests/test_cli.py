@@ -15,7 +15,7 @@ from comfy_kitchen.runtime.selector import Selection
 from comfy_kitchen.runtime.variants import Installed, TorchBuild, install_command
 
 CU13 = TorchBuild("cuda", "13.0")
-LOADED = Installed("comfy_kitchen_cu13", "folder", "cu13")
+LOADED = Installed("comfy_kitchen_cu13", "folder", "cu13", toolkit="13.0")
 HEALTHY = {
     "chosen": Selection(CU13, [LOADED], chosen=LOADED),
     "driver": Driver("13.1", "590.1", ["RTX"]),
@@ -51,7 +51,7 @@ def test_doctor_prints_a_problem_and_fails(monkeypatch, capsys):
         ({"chosen": Selection(CU13, [])}, ["No native variant", install_command(CU13)]),
         ({"chosen": Selection(TorchBuild(None, ""), []), "gpus": []}, ["has a GPU (RTX)", "CPU only"]),
         ({"driver": Driver("12.4", "550.1", ["RTX"])}, ["up to 12.4", "Update the driver"]),
-        ({"runtimes": [*HEALTHY["runtimes"], Runtime("old/libcudart.so.11.0", False)]}, ["old/libcudart.so.11.0"]),
+        ({"runtimes": [*HEALTHY["runtimes"], Runtime("old/cudart.so.11", False)]}, ["old/cudart.so.11", "left over"]),
         ({"gpus": [doctor.Gpu(0, "RTX", "sm_89", 24, 1, "invalid resource handle")]}, ["invalid resource handle"]),
     ],
 )

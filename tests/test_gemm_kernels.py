@@ -22,8 +22,7 @@ def kernel_cases(binding, tiles, *options):
 
 # Four multiprocessors make each block take several tiles.
 INTEGER_KERNELS = [
-    *kernel_cases("hopper_gemm", gemm.HOPPER_TILES, 1, 4),
-    *kernel_cases("hopper_gemm", gemm.HOPPER_TILES, 2, 4),
+    *kernel_cases("hopper_gemm", gemm.HOPPER_TILES, 4),
     *kernel_cases("int8_gemm", gemm.MMA_TILES),
     *kernel_cases("int4_gemm", gemm.INT4_TILES),
     *kernel_cases("int8_few_rows", [()]),
@@ -31,10 +30,10 @@ INTEGER_KERNELS = [
 ]
 
 
-def require(binding, options=()):
+def require(binding, options):
     card = devices.card(torch.device("cuda", 0))
-    too_large = options == (128, 256) and card.capability < (8, 0)
-    if card.tier == "simt" or (binding.startswith("hopper") and card.tier != "sm90") or too_large:
+    too_large = binding == "int8_gemm" and options not in gemm.TURING_TILES and card.capability < (8, 0)
+    if card.tier == "simt" or (binding == "hopper_gemm" and card.tier != "sm90") or too_large:
         pytest.skip("not a kernel of this card")
 
 
@@ -112,7 +111,7 @@ def test_the_epilogue_rounds_once(kernels, binding, options, outputs, margin):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("binding", "options"), kernel_cases("hopper_float_gemm", gemm.HOPPER_FLOAT_TILES, 2, 4))
+@pytest.mark.parametrize(("binding", "options"), kernel_cases("hopper_gemm", gemm.HOPPER_TILES, 4))
 @settings(max_examples=10)
 @given(
     sizes=st.tuples(st.integers(1, 400), st.integers(1, 600), st.integers(1, 100)),
@@ -120,11 +119,11 @@ def test_the_epilogue_rounds_once(kernels, binding, options, outputs, margin):
     out_dtype=floats,
 )
 def test_float_products(kernels, binding, options, sizes, dtype, out_dtype):
-    require(binding)
+    require(binding, options)
     rows, outputs, depth = *sizes[:2], 8 * sizes[2]
     a, weight, bias = randn(rows, depth, dtype=dtype), randn(outputs, depth, dtype=dtype), randn(outputs)
     out, check_fence = fenced(rows, outputs, out_dtype, 8)
-    kernels.hopper_float_gemm(a, weight, *options, None, None, bias, None, None, out)
+    kernels.hopper_gemm(a, weight, *options, None, None, bias, None, None, out)
     assert_rounded(out, a.double() @ weight.double().t() + bias, out_dtype)
     check_fence()
 
@@ -147,11 +146,10 @@ EPILOGUE = {
 }
 INT8 = {"a": codes(4, 64), "weight": codes(16, 64)}
 TILE = {"tile_rows": 128, "tile_columns": 128}
-HOPPER = {"cluster": 2, "multiprocessors": 132, **TILE}
+HOPPER = {"multiprocessors": 132, **TILE}
 STORED = {"qdata": codes(16, 32), "s_rel": torch.empty(16, 4), "s_channel": torch.empty(16), "codebook": None}
 VALID = {
     "hopper_gemm": INT8 | HOPPER,
-    "hopper_float_gemm": {"a": halves(4, 64), "weight": halves(16, 64), **HOPPER},
     "int8_gemm": INT8 | TILE,
     "int4_gemm": INT8 | TILE,
     "int8_few_rows": INT8,
@@ -161,7 +159,7 @@ VALID = {
     | {"scales": halves(2, 16), "zeros": halves(2, 16)},
     "svdquant_gemm": INT8
     | {"a_scales": halves(2, 8), "weight_scales": halves(2, 16), "low_rank": torch.empty(4, 3), "up": halves(16, 3)}
-    | {"unsigned": False, **TILE},
+    | {"unsigned": False},
 }
 
 
@@ -201,8 +199,7 @@ def test_bindings_check_every_tensor(kernels, binding):
         ("int8_gemm", {"out": halves(1, 16).expand(4, 16)}, "out: rows must not overlap"),
         ("int8_gemm", {"residual": None}, "residual_scale: must be None"),
         ("int8_few_rows", {"a": codes(33, 64)}, "a: must have at most 32 rows"),
-        ("hopper_gemm", {"cluster": 3}, "cluster: must be from 1 to 2"),
-        ("hopper_gemm", {"multiprocessors": 1}, "multiprocessors: must be from 2"),
+        ("hopper_gemm", {"multiprocessors": 0}, "multiprocessors: must be from 1"),
         ("awq_few_rows", {"group_size": 48}, "group_size: must be a multiple of 32"),
         ("svdquant_gemm", {"a_scales": halves(2, 4)}, r"a_scales: shape must be \(2, 8\)"),
     ],

@@ -168,6 +168,7 @@ def test_streaming_ops_need_no_large_temporary(name):
     first, *others = examples("cuda")[name]
     tall = first.new_ones(2**14, 8 * first.shape[1])
     others = [item.new_ones(2**14, *item.shape[1:]) if getattr(item, "shape", [0])[0] == 8 else item for item in others]
+    others = [item.repeat(8) if getattr(item, "shape", None) == first.shape[1:] else item for item in others]
     torch.cuda.reset_peak_memory_stats()
     results = call(NATIVE, name, tall, *others)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 2**20, results

@@ -1,6 +1,8 @@
 """What all linear layers share: kernel tiers, bounded scratch memory, `out=`, and an input that is quantized once."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -79,12 +81,20 @@ def test_each_card_gets_a_kernel_that_it_has(kernels, layer, rows):
             assert plans_without_gpu(kernels, name, **arguments)[-1] == kernel, arch
 
 
+def test_hopper_decodes_svdquant_for_many_rows(kernels):
+    if not hasattr(kernels, "hopper_gemm"):
+        pytest.skip("not built for Hopper")
+    name, arguments = call_of("svdquant", 1025, 512, 64)
+    with as_card(90), small_scratch(1):
+        assert plans_without_gpu(kernels, name, **arguments)[-1] == "float_gemm"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", [None, 70, 75, 86])
 @every_layer
 def test_each_tier_agrees_with_pytorch(layer, arch):
     with as_card(arch) if arch else nullcontext():
-        for rows, dtype in [(1, BF16), (8, torch.float16), (17, BF16), (32, BF16), (33, torch.float16), (300, BF16)]:
+        for rows, dtype in [(1, BF16), (8, torch.float16), (17, BF16), (32, BF16), (33, torch.float16), (1100, BF16)]:
             name, arguments = call_of(layer, rows, 768, 1280, "cuda", dtype)
             wanted = arguments | ({"linear_dtype": "int8"} if layer == "w4a4" and _widens_nibbles() else {})
             got, want = (
@@ -273,3 +283,18 @@ def test_grouped_linear_is_linear_with_one_quantization_of_each_kind(target, mon
 def test_bad_arguments_are_named(bad_call, message):
     with pytest.raises(ValueError, match=message):
         bad_call(torch.ones(4, 64, dtype=torch.int8), torch.ones(4, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("arch", [None, 86])
+@every_layer
+def test_a_new_thread_a_side_stream_and_a_graph_give_the_same(layer, arch):
+    (name, arguments), stream, graph = call_of(layer, 200, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    call = partial(getattr(ck, name), **arguments, backend=GPU_BACKEND)
+    with as_card(arch) if arch else nullcontext(), ThreadPoolExecutor(1) as pool:
+        assert_same_bits(call(), pool.submit(call).result())
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = call()
+        arguments["x"].normal_()
+        graph.replay()
+        assert_same_bits(replayed, call())

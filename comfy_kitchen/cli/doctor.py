@@ -19,6 +19,11 @@ from comfy_kitchen.runtime.variants import install_command, remedy
 
 ROUNDS = 3
 
+_FOREIGN_RUNTIME = (
+    "The kernels do not use it. If it is left over from an earlier torch, which then loads it, remove the package "
+    "that holds it, as in: pip uninstall nvidia-cuda-runtime-cu12"
+)
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -71,7 +76,9 @@ def diagnose(chosen: Selection, driver: Driver | None, gpus: list[Gpu], runtimes
         problems.append(f"Every op runs as plain PyTorch. {chosen.why_not_loaded()} {remedy(build)}")
     if len(runtimes) > 1:
         strays = ", ".join(runtime.path for runtime in runtimes if not runtime.used_by_torch)
-        problems.append(f"A GPU runtime other than torch's is loaded: {strays}. {remedy(build)}")
+        is_ours = chosen.chosen is not None and chosen.chosen.mismatch(build)
+        cure = remedy(build) if is_ours else _FOREIGN_RUNTIME
+        problems.append(f"A GPU runtime other than torch's is loaded: {strays}. {cure}")
     problems += [
         f"GPU {gpu.index} failed the kernel test: {gpu.failure}. {remedy(build)}" for gpu in gpus if gpu.failure
     ]

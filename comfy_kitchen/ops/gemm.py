@@ -14,30 +14,29 @@ from comfy_kitchen.runtime.devices import Card
 
 HALVES = (torch.float16, torch.bfloat16)
 # The most rows that the kernels which stream the weight take, and up to which they beat tiles on plain INT8.
-FEW_ROWS, FEW_INT8_ROWS = 32, 16
+FEW_ROWS, FEW_INT8_ROWS = 32, 8
 PART_ROWS = 256
 RUN_BYTES, _MAX_STRIDE_BYTES = 16, 1 << 22
 
 Tile = tuple[int, int]
-# The time that a multiprocessor needs for one tile, at a depth of 1,024 bytes and on top of that, in nanoseconds on an
-# H100. Only the proportions matter. `benchmarks/tiles.py` measures them.
+
+
+class Cost(NamedTuple):
+    """Nanoseconds for a tile on an H100, fitted to the output of benchmarks/tiles.py. Only the proportions matter."""
+
+    alone: int  # for 1,024 bytes of depth, as the only tile of a multiprocessor
+    among_others: int
+    fixed: int
+
+
 HOPPER_TILES = {
-    (128, 256): (5200, 1800),
-    (128, 128): (3000, 1000),
-    (128, 64): (2100, 700),
-    (64, 128): (2200, 800),
-    (64, 64): (1450, 600),
-    (64, 32): (1100, 500),
+    (128, 256): Cost(4720, 4720, 3740),
+    (128, 128): Cost(3070, 3140, 1260),
+    (64, 128): Cost(2120, 2210, 620),
+    (64, 64): Cost(1670, 1800, 190),
 }
-HOPPER_FLOAT_TILES = {tile: HOPPER_TILES[tile] for tile in [(128, 256), (128, 128), (64, 64)]}
-MMA_TILES = {
-    (128, 256): (8500, 3000),
-    (128, 128): (4500, 1200),
-    (64, 128): (2800, 700),
-    (64, 64): (1700, 400),
-    (32, 32): (750, 150),
-}
-TURING_TILES = {tile: times for tile, times in MMA_TILES.items() if tile != (128, 256)}
+TURING_TILES = {(128, 128): Cost(6900, 4400, 1800), (64, 64): Cost(2720, 1730, 770), (32, 32): Cost(1360, 840, 360)}
+MMA_TILES = {**TURING_TILES, (64, 128): Cost(3480, 3100, 1490)}
 INT4_TILES = {tile: MMA_TILES[tile] for tile in [(128, 128), (64, 64)]}
 
 
@@ -122,22 +121,18 @@ def as_operand(matrix: Tensor) -> Tensor:
     return matrix.clone(memory_format=torch.contiguous_format)
 
 
-def _fastest(tiles: dict[Tile, tuple[int, int]], card: Card, rows: int, columns: int, depth_bytes: int) -> Tile:
+def _fastest(tiles: dict[Tile, Cost], card: Card, rows: int, columns: int, depth_bytes: int) -> Tile:
     def time(tile: Tile) -> float:
-        count, (per_depth, fixed) = -(-rows // tile[0]) * -(-columns // tile[1]), tiles[tile]
-        return -(-count // card.multiprocessors) * (per_depth * depth_bytes / 1024 + fixed)
+        count, cost = -(-rows // tile[0]) * -(-columns // tile[1]), tiles[tile]
+        turns = -(-count // card.multiprocessors)
+        return max(cost.alone, turns * cost.among_others) * depth_bytes / 1024 + turns * cost.fixed
 
     return min(tiles, key=time)
 
 
 @functools.lru_cache(maxsize=4096)
-def _hopper_plan(card: Card, rows: int, columns: int, depth_bytes: int, floats: bool) -> tuple[int, ...]:
-    tile = _fastest(HOPPER_FLOAT_TILES if floats else HOPPER_TILES, card, rows, columns, depth_bytes)
-    down, across = -(-rows // tile[0]), -(-columns // tile[1])
-    # A cluster shares the weight's loads, but an odd row of tiles gets an idle partner.
-    waves, paired_waves = (-(-height * across // card.multiprocessors) for height in (down, down + down % 2))
-    pairs = down > 1 and paired_waves <= 1.1 * waves and card.multiprocessors % 2 == 0
-    return 2 if pairs else 1, card.multiprocessors, *tile
+def _hopper_plan(card: Card, rows: int, columns: int, depth_bytes: int) -> tuple[int, ...]:
+    return card.multiprocessors, *_fastest(HOPPER_TILES, card, rows, columns, depth_bytes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -151,7 +146,7 @@ def int8_kernel(card: Card, rows: int, outputs: int, depth: int) -> tuple[str, t
     if rows <= FEW_INT8_ROWS:
         return "int8_few_rows", ()
     if card.tier == "sm90":
-        return "hopper_gemm", _hopper_plan(card, rows, outputs, depth, False)
+        return "hopper_gemm", _hopper_plan(card, rows, outputs, depth)
     return "int8_gemm", _mma_tile(card, rows, outputs, depth, False)
 
 
@@ -170,4 +165,4 @@ def multiply_nibbles(kernels: Any, card: Card, a: Tensor, weight: Tensor, epilog
 def multiply_halves(kernels: Any, card: Card, a: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     """On Hopper only."""
     outputs, depth = weight.shape
-    kernels.hopper_float_gemm(a, weight, *_hopper_plan(card, a.numel() // depth, outputs, 2 * depth, True), *epilogue)
+    kernels.hopper_gemm(a, weight, *_hopper_plan(card, a.numel() // depth, outputs, 2 * depth), *epilogue)

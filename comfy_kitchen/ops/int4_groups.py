@@ -53,8 +53,10 @@ def decode_groups(
     `codes` and `scales` are both plain or both tile-packed. `scales` and `zeros` have the dtype of `out`.
     """
     if kernels:
-        zeros, smooth = None if zeros is None else zeros.contiguous(), None if smooth is None else aligned(smooth)
-        kernels.decode_int4_groups(out, int(group_size), aligned(codes), scales.contiguous(), zeros, smooth, signed)
+        if scales.ndim != 2 or scales.stride(1) != 1 or (zeros is not None and zeros.stride() != scales.stride()):
+            scales, zeros = scales.contiguous(), None if zeros is None else zeros.contiguous()
+        smooth = None if smooth is None else aligned(smooth)
+        kernels.decode_int4_groups(out, int(group_size), aligned(codes), scales, zeros, smooth, signed)
         return out
     codes, scales = _plain(codes, scales)
     for rows in row_slices(out):

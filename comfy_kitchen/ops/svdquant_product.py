@@ -17,8 +17,9 @@ from comfy_kitchen.runtime import devices
 GROUP_SIZE = 64
 # The kernel reads the scales of this many rows at once.
 SCALE_RUN = 8
-_KERNEL_TILE = 128, 128
 _MAX_KERNEL_COLUMNS = 1 << 23
+# Hopper multiplies 16-bit floats faster than it scales groups, which from here on pays for decoding.
+_MAX_HOPPER_ROWS = 1024
 
 
 def weight_shape(codes: Tensor) -> tuple[int, int]:
@@ -66,15 +67,20 @@ def _joined_width(columns: int, rank: int) -> int:
     return columns + -(-rank // GROUP_SIZE) * GROUP_SIZE
 
 
+def _stays_in_nibbles(out: Tensor, columns: int) -> bool:
+    card = devices.card(out.device)
+    is_faster = card.tier != "sm90" or len(out) <= _MAX_HOPPER_ROWS
+    return card.is_ampere_or_later and out.dtype in gemm.HALVES and 0 < columns <= _MAX_KERNEL_COLUMNS and is_faster
+
+
 def multiply(kernels: Any, tokens: Groups, weight: Groups, bias: Tensor | None, unsigned: bool, out: Tensor) -> None:
     """Into a matrix with the dtype of the weight's scales. `kernels` is None for PyTorch."""
     if out.numel() == 0 or out.is_meta:
         return
     epilogue, columns = gemm.epilogue_for(out, bias), weight_shape(tokens.codes)[1]
-    has_dtypes = out.dtype in gemm.HALVES and tokens.scales.dtype == out.dtype
-    if kernels and devices.card(out.device).is_ampere_or_later and has_dtypes and 0 < columns <= _MAX_KERNEL_COLUMNS:
+    if kernels and tokens.scales.dtype == out.dtype and _stays_in_nibbles(out, columns):
         pairs = zip(tokens.for_kernel(torch.float32), weight.for_kernel(out.dtype), strict=True)
-        kernels.svdquant_gemm(*(tensor for pair in pairs for tensor in pair), unsigned, *_KERNEL_TILE, *epilogue)
+        kernels.svdquant_gemm(*(tensor for pair in pairs for tensor in pair), unsigned, *epilogue)
         return
     row_bytes = _joined_width(columns, tokens.low_rank.shape[1]) * out.element_size()
     for outputs in gemm.weight_parts(out.shape[1], row_bytes, share=2):

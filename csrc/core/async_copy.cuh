@@ -1,4 +1,4 @@
-// Copies from global to shared memory that bypass the registers. They need sm_80 or later.
+// Loads that no register waits for, on NVIDIA cards. The copies to shared memory need sm_80 or later.
 #pragma once
 
 #include "platform/device.cuh"
@@ -8,6 +8,8 @@ namespace ck {
 CK_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+CK_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // 16 aligned bytes, or zeros unless `exists`; the source is then not read.
 CK_DEVICE void copy_async(uint32_t target, const void* source, bool exists = true) {

@@ -11,6 +11,9 @@ struct PerColumn {
   AnyFloats values = {};
   int64_t step = 0;
 
+  CK_DEVICE const void* address(int column) const {
+    return static_cast<const char*>(values.data) + column * step * (values.dtype == DType::kFloat32 ? 4 : 2);
+  }
   CK_DEVICE uint32_t load_bits(int column) const { return values.data ? values.load_bits(column * step) : 0; }
   CK_DEVICE float from_bits(uint32_t bits, float absent) const { return values.data ? values.from_bits(bits) : absent; }
   CK_DEVICE float at(int column, float absent) const { return from_bits(load_bits(column), absent); }

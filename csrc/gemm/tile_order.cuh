@@ -16,10 +16,8 @@ struct Corner {
 template <int kRows, int kColumns>
 class TileOrder {
  public:
-  // Tiles that are `stacked` on one another count as one.
-  TileOrder(int64_t rows, int64_t columns, int stacked = 1)
-      : height_(kRows * stacked),
-        down_(static_cast<uint32_t>(ceil_div(rows, height_))),
+  TileOrder(int64_t rows, int64_t columns)
+      : down_(static_cast<uint32_t>(ceil_div(rows, kRows))),
         across_(static_cast<uint32_t>(ceil_div(columns, kColumns))) {
     if (int64_t{down_} * across_ > INT32_MAX) throw GpuError("launching a kernel: the result has 2^31 tiles or more");
     band_ = static_cast<uint32_t>(ceil_div(down_, std::max<int64_t>(1, (rows + kBandRows / 2) / kBandRows)));
@@ -30,13 +28,13 @@ class TileOrder {
   CK_DEVICE Corner operator[](uint32_t index) const {
     const uint32_t top = index / (band_ * across_) * band_, rest = index - top * across_;
     const uint32_t height = min(band_, down_ - top);
-    return {static_cast<int>((top + rest % height) * height_), static_cast<int>(rest / height * kColumns)};
+    return {static_cast<int>((top + rest % height) * kRows), static_cast<int>(rest / height * kColumns)};
   }
 
  private:
   static constexpr int kBandRows = 2048;
 
-  uint32_t height_, down_, across_, band_;
+  uint32_t down_, across_, band_;
 };
 
 }  // namespace ck::gemm

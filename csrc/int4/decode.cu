@@ -17,7 +17,7 @@ struct DecodeLaunch {
     const int64_t rows = out.rows(), columns = out.columns(), groups = columns / group_size;
     constexpr int kGroupBytes = kSvdquantGroup / 2;
     const int64_t tile_bytes = kTileRows * (columns / 2);
-    Tiling code_tiling{tile_bytes, columns / 2, kGroupBytes}, scale_tiling{kTileRows, 1, rows};
+    Tiling code_tiling{tile_bytes, columns / 2, kGroupBytes}, scale_tiling{kTileRows, 1, scales.stride(1)};
     if (codes.rank == 4) {
       code_tiling = {tile_bytes, kGroupBytes, kTileRows * kGroupBytes};
       scale_tiling = {groups * kTileRows, 1, kTileRows};
@@ -58,17 +58,21 @@ void decode_int4_groups(Call& call) {
   }
   const int64_t groups = columns / group_size;
   const Tensor codes = call.tensor("codes").dtype_in({DType::kInt8, DType::kUInt8}).packed().aligned(4);
-  const Tensor scales = call.tensor("scales").dtype_is(out.dtype).packed();
+  const Tensor scales = call.tensor("scales").dtype_is(out.dtype);
   if (codes.rank == 4) {
     codes.require(rows % kTileRows == 0 && group_size == kSvdquantGroup, "tiles have 128 rows and groups of 64");
     codes.shape_is({rows / kTileRows, groups, 32, 128});
-    scales.shape_is({rows / kTileRows, groups, kTileRows});
+    scales.shape_is({rows / kTileRows, groups, kTileRows}).packed();
   } else {
     codes.shape_is({rows, columns / 2});
-    scales.shape_is({groups, rows});
+    scales.shape_is({groups, rows}).as_matrix();
   }
   View zeros, smooth;
-  if (!call.skip_none()) zeros = call.tensor("zeros").dtype_is(out.dtype).shaped_like(scales).packed();
+  if (!call.skip_none()) {
+    const Tensor given = call.tensor("zeros").dtype_is(out.dtype).shaped_like(scales);
+    const auto agree = [&](int back) { return given.stride(back) == scales.stride(back); };
+    zeros = given.require(given.numel() == 0 || (agree(0) && agree(1) && agree(2)), "must have the strides of scales");
+  }
   if (!call.skip_none()) smooth = call.tensor("smooth").floats().shape_is({columns}).packed().aligned(kVectorBytes);
   if (zeros.rank && smooth.rank) throw WrongValue("smooth: must be None with zeros");
   call.run(DecodeLaunch{out, codes, scales, zeros, smooth, group_size, call.flag("signed")});

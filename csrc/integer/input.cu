@@ -11,6 +11,11 @@ AnyFloats read_per_column(Call& call, const char* name, int64_t columns) {
   return {values.data, values.dtype};
 }
 
+template <class T, Form kForm>
+Launch<InputParams> launch_form(const InputParams& params) {
+  return launch_on_rows(params, quantize_input_kernel<T, kForm, true>, quantize_input_kernel<T, kForm, false>);
+}
+
 void quantize_input(Call& call) {
   const Tensor given = call.tensor("x").floats();
   Tensor x = given.as_matrix();
@@ -27,7 +32,10 @@ void quantize_input(Call& call) {
   const InputParams params{read_rotated(call, x), activation, norm_weight, modulation, eps};
   with_float_type(x.dtype, [&](auto element) {
     using T = decltype(element);
-    call.run(launch_on_rows(params, quantize_input_kernel<T, true>, quantize_input_kernel<T, false>));
+    if (parts == 2) return call.run(launch_form<T, Form::kGated>(params));
+    if (activation == Activation::kGeluTanh && !modulation.data)
+      return call.run(launch_form<T, Form::kGeluAlone>(params));
+    call.run(launch_form<T, Form::kWithVectors>(params));
   });
 }
 

@@ -9,13 +9,25 @@ namespace ck::integer {
 // In the order of ACTIVATIONS in ops/linear_input.py.
 enum class Activation : int { kNone, kGeluTanh, kRmsNorm, kSwiglu, kSitu };
 
+// These are compiled apart, so that the simpler ones leave registers for more rows in flight.
+enum class Form { kGeluAlone, kWithVectors, kGated };
+
 struct InputParams : RotatedParams {
   Activation activation;
   AnyFloats norm_weight, modulation;
   float eps;
 };
 
-CK_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+CK_DEVICE float sigmoid(float x) {
+#if defined(CK_HIP)
+  return __fdividef(1.0f, 1.0f + __expf(-x));
+#else
+  // The intrinsics would spend twice the instructions on subnormal results.
+  float y = x * -1.442695041f;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+#endif
+}
 
 // (1 + tanh(u)) / 2 is the sigmoid of 2u.
 CK_DEVICE float gelu_tanh(float x) {
@@ -24,14 +36,14 @@ CK_DEVICE float gelu_tanh(float x) {
 }
 
 // Rows are whole, aligned runs. Past their end every step gives zero.
-template <class T>
+template <class T, Form kForm>
 class ActivatedRows {
  public:
   // Products of float16 overflow and vanish easily, so they are quantized as float32.
   using Rounded = std::conditional_t<std::is_same_v<T, Float16>, float, T>;
 
   CK_DEVICE ActivatedRows(const InputParams& params, uint32_t row, bool exists) : params_(params) {
-    if (params.activation != Activation::kRmsNorm) return;
+    if (kForm != Form::kWithVectors || params.activation != Activation::kRmsNorm) return;
     WholeRow whole{params, exists ? row : 0, params.grid.columns};
     normalize_ = rowwise::fit_normalizer(whole, false, params.eps);
   }
@@ -39,8 +51,10 @@ class ActivatedRows {
   CK_DEVICE Values load(const Place& place) const {
     const Activation activation = params_.activation;
     const Runs<T> first = load_runs(params_, place);
+    if constexpr (kForm == Form::kGeluAlone)
+      return make_floats<kValues>([&](int i) { return gelu_tanh(first.decode()[i]); });
     Values x;
-    if (activation >= Activation::kSwiglu) {
+    if constexpr (kForm == Form::kGated) {
       const Runs<T> second = load_runs(params_, {place.row, place.column + params_.grid.columns, place.left});
       const Values a = first.decode(), b = second.decode();
       if (activation == Activation::kSwiglu) {
@@ -104,10 +118,10 @@ class ActivatedRows {
   rowwise::Normalizer normalize_ = {};
 };
 
-template <class T, bool kUsual>
+template <class T, Form kForm, bool kUsual>
 __global__ void __launch_bounds__(kMaxRowThreads) quantize_input_kernel(InputParams params) {
   params.vector = true, params.stochastic = false;
-  quantize_rotated_rows<ActivatedRows<T>, kUsual>(params);
+  quantize_rotated_rows<ActivatedRows<T, kForm>, kUsual>(params);
 }
 
 }  // namespace ck::integer

@@ -98,7 +98,8 @@ struct RowScale {
 
   CK_DEVICE static RowScale of(float peak, bool four_bits) {
     const float rounded = round_to<T>(Floats<1>{peak})[0];
-    const bool fits = rounded <= FLT_MAX;
+    // A peak of exactly FLT_MAX stands for any that overflowed.
+    const bool fits = rounded < FLT_MAX;
     const float scale = scale_for(fits ? rounded : peak, four_bits ? 7.0f : 127.0f);
     // W4A4 stores the scale that it divides by.
     return {fits, four_bits ? rounded_scale<T>(scale) : scale};

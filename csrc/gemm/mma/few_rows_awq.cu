@@ -41,11 +41,11 @@ template <class T>
 struct AwqWeight {
   using Element = T;
   using Sum = float;
-  static constexpr int kWords = kRunColumns / 2, kGainBits = 0;
+  static constexpr int kPieces = kRunColumns / 8, kGainBits = 0;
   static constexpr const char* kName = "awq_few_rows";
 
   struct Raw {
-    Pack<uint32_t, 4> codes;
+    Piece codes;
     uint32_t scale, zero;
   };
 
@@ -55,6 +55,7 @@ struct AwqWeight {
   IndexDivisor runs_per_group;
 
   CK_DEVICE void prepare() const {}
+  CK_DEVICE bool has_nan(const Raw&) const { return false; }
 
   CK_DEVICE Raw load(int row, int run) const {
     uint32_t group = run;
@@ -62,40 +63,40 @@ struct AwqWeight {
     return {codes.load(row, run), scales[group * rows + row], zeros[group * rows + row]};
   }
 
-  CK_DEVICE bool decode(const Raw& raw, uint32_t (&words)[kWords]) const {
+  CK_DEVICE Piece decode(const Raw& raw, int piece) const {
     constexpr uint32_t kBoth = 0x00010001u, kSigns = 0x80008000u, kMinusMiddle = kSigns | Pairs<T>::kPower | 8 * kBoth;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      const uint32_t word = raw.codes.words[i / 4];
-      const uint32_t nibbles = __byte_perm(word, word >> 4, 0x0400 + 0x0101 * (i % 4)) & 0xf * kBoth;
-      words[i] = Pairs<T>::multiply_add(nibbles | Pairs<T>::kPower, Pairs<T>::kOne, kMinusMiddle);
-    }
+    const uint32_t word = raw.codes.words[piece];
     const float scale = Format<T>::decode(raw.scale).x, zero = Format<T>::decode(raw.zero).x;
-    const float bound = 16.0f * fabsf(scale) + fabsf(zero);
-    if (bound <= Format<T>::kMax) {
+    // bfloat16 has the range of float32, so there a detour through that would save nothing.
+    const bool may_overflow = std::is_same_v<T, Float16> && 16.0f * fabsf(scale) + fabsf(zero) > Format<T>::kMax;
+    Piece levels, weights;
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const uint32_t product = Pairs<T>::multiply_add(words[i], raw.scale * kBoth, kSigns);
-        words[i] = Pairs<T>::multiply_add(product, Pairs<T>::kOne, raw.zero * kBoth);
-      }
-    } else {
-      scale_without_overflow(words, scale, zero);
+    for (int i = 0; i < kPieceWords; ++i) {
+      const uint32_t nibbles = set_into_power(__byte_perm(word, word >> 4, 0x0400 + 0x0101 * i));
+      levels.words[i] = Pairs<T>::multiply_add(nibbles, Pairs<T>::kOne, kMinusMiddle);
+      const uint32_t product = Pairs<T>::multiply_add(levels.words[i], raw.scale * kBoth, kSigns);
+      weights.words[i] = Pairs<T>::multiply_add(product, Pairs<T>::kOne, raw.zero * kBoth);
     }
-    return false;
+    return may_overflow ? scale_without_overflow(levels, scale, zero) : weights;
+  }
+
+  // The low nibble of each half. The compiler would take two instructions for two constants.
+  static CK_DEVICE uint32_t set_into_power(uint32_t halves) {
+    asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(halves) : "r"(Pairs<T>::kPower));
+    return halves;
   }
 
   // Rolled by moving the words along, since it is all but never run.
-  static CK_DEVICE void scale_without_overflow(uint32_t (&words)[kWords], float scale, float zero) {
+  static CK_DEVICE Piece scale_without_overflow(Piece piece, float scale, float zero) {
 #pragma unroll 1
-    for (int turn = 0; turn < kWords; ++turn) {
-      const float2 levels = Format<T>::decode(words[0]);
+    for (int turn = 0; turn < kPieceWords; ++turn) {
+      const float2 levels = Format<T>::decode(piece.words[0]);
       const auto products =
           round_in_range<T>(Floats<2>{unfused_product(levels.x, scale), unfused_product(levels.y, scale)}, FLT_MAX);
       const auto values = saturate<T>(Floats<2>{products[0] + zero, products[1] + zero}, FLT_MAX);
-#pragma unroll
-      for (int i = 1; i < kWords; ++i) words[i - 1] = words[i];
-      words[kWords - 1] = Format<T>::encode(values[0], values[1]);
+      piece = {{piece.words[1], piece.words[2], piece.words[3], Format<T>::encode(values[0], values[1])}};
     }
+    return piece;
   }
 };
 
@@ -111,8 +112,8 @@ void awq_few_rows(Call& call) {
       call.tensor("scales").dtype_is(a.dtype).shape_is({a.columns() / group_size, weight.rows()}).packed();
   const Tensor zeros = call.tensor("zeros").dtype_is(a.dtype).shaped_like(scales).packed();
   const auto start = [&](auto element) {
-    const AwqWeight<decltype(element)> awq{ByteRows(weight), scales.as<uint16_t>(), zeros.as<uint16_t>(), weight.rows(),
-                                           IndexDivisor(group_size / kRunColumns)};
+    const AwqWeight<decltype(element)> awq{ByteRows::of(weight), scales.as<uint16_t>(), zeros.as<uint16_t>(),
+                                           weight.rows(), IndexDivisor(group_size / kRunColumns)};
     multiply_few_rows(call, a, awq, weight.rows());
   };
   a.dtype == DType::kFloat16 ? start(Float16{}) : start(BFloat16{});

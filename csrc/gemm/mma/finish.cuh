@@ -1,6 +1,7 @@
 // The epilogue on sums that lie in registers as matrix instructions leave them: see core/mma.cuh.
 #pragma once
 
+#include "core/async_copy.cuh"
 #include "core/integer.h"
 #include "gemm/epilogue.cuh"
 #include "gemm/tile_order.cuh"
@@ -54,7 +55,7 @@ class PendingFactors {
     for (int line = thread; line < kRows * kLinesInRow; line += kThreads) {
       const int row = tile.row + line / kLinesInRow, column = tile.column + line % kLinesInRow * kLineColumns;
       if (row >= epilogue.rows || column >= epilogue.columns) continue;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(epilogue.residual.at<uint16_t>(row, column)));
+      prefetch_line(epilogue.residual.at<uint16_t>(row, column));
     }
   }
 

@@ -76,15 +76,13 @@ void multiply_integers(Call& call) {
   });
 }
 
-// All but the first fit on Turing.
-using LargestTile = Tile<128, 256, 2, 4, 64, 4>;
 using LargeTile = Tile<128, 128, 2, 2, 64, 3, 2>;
-using MediumTile = Tile<64, 128, 2, 2, 64, 4, 2>;
-using SmallTile = Tile<64, 64, 2, 2, 128, 3, 2>;
+using MediumTile = Tile<64, 128, 2, 4, 128, 4>;  // too large for Turing
+using SmallTile = Tile<64, 64, 2, 2, 128, 4, 2>;
 using SmallestTile = Tile<32, 32, 2, 1, 128, 6, 2>;
 
 template <class... Tiles>
 constexpr bool kFitOnTuring = ((kSharedBytes<Tiles, IntegerProduct<int8_t, Tiles>> <= kTuringSharedBytes) && ...);
-static_assert(kFitOnTuring<LargeTile, MediumTile, SmallTile, SmallestTile>);
+static_assert(kFitOnTuring<LargeTile, SmallTile, SmallestTile>);
 
 }  // namespace ck::gemm

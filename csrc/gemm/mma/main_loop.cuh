@@ -56,29 +56,29 @@ struct Operands {
   TileOrder<Tile::kRows, Tile::kColumns> order;
 };
 
-// One thread's share of an operand's way into shared memory. Rows past the end repeat the last one.
+// One thread's share of an operand's way into shared memory. What lies past the matrix becomes zero.
 template <class Tile, int kRows>
 class OperandLoader {
  public:
-  CK_DEVICE OperandLoader(const Operand& operand, int first_row, uint32_t place)
-      : source_(operand.data + operand.row_offset(first_row)), stage_stride_(operand.step_stride * Tile::kSteps) {
+  CK_DEVICE OperandLoader(const Operand& operand, int first_row, uint32_t place) {
     const int row = threadIdx.x / Tile::kChunksInRow, chunk = threadIdx.x % Tile::kChunksInRow;
+    source_ =
+        operand.data + operand.row_offset(first_row + row) + chunk / 2 * operand.step_stride + chunk % 2 * kChunkBytes;
+    pass_stride_ = kRowsAtOnce * operand.row_stride, stage_stride_ = Tile::kSteps * operand.step_stride;
     target_ = place + Tile::offset(row, chunk);
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      const int64_t start = operand.row_offset(min(first_row + row + i * kRowsAtOnce, operand.rows - 1));
-      offsets_[i] = start - operand.row_offset(first_row) + chunk / 2 * operand.step_stride + chunk % 2 * kChunkBytes;
-    }
+    rows_left_ = operand.rows - first_row - row;
   }
 
-  // The next kDepth bytes of each row; zeros unless this thread's chunk `exists`.
-  CK_DEVICE void start(uint32_t stage, bool exists) {
+  // The next kDepth bytes of each row. `in_row` is false once this thread's chunk is past their end.
+  CK_DEVICE void start(uint32_t stage, bool in_row) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
+      const bool exists = in_row && i * kRowsAtOnce < rows_left_;
+      const uint8_t* const source = source_ + i * pass_stride_;
       if constexpr (kHasAsyncCopy) {
-        copy_async(stage + target_ + i * kRowsAtOnce * Tile::kDepth, source_ + offsets_[i], exists);
+        copy_async(stage + target_ + i * kRowsAtOnce * Tile::kDepth, source, exists);
       } else {
-        held_[i] = exists ? __ldg(reinterpret_cast<const uint4*>(source_ + offsets_[i])) : uint4{};
+        held_[i] = exists ? __ldg(reinterpret_cast<const uint4*>(source)) : uint4{};
       }
     }
     source_ += stage_stride_;
@@ -94,11 +94,44 @@ class OperandLoader {
 
  private:
   static constexpr int kRowsAtOnce = Tile::kThreads / Tile::kChunksInRow, kChunks = kRows / kRowsAtOnce;
-  static_assert(kRowsAtOnce % 8 == 0 && kRows % kRowsAtOnce == 0);
+  static_assert(kRowsAtOnce % 8 == 0 && kRows % kRowsAtOnce == 0 && kPackedTileRows % kRows == 0);
 
   const uint8_t* source_;
-  uint32_t stage_stride_, target_, offsets_[kChunks];
+  uint32_t pass_stride_, stage_stride_, target_;
+  int rows_left_;
   uint4 held_[kChunks];
+};
+
+// The few stages of a ring hide the latency of the L2 cache, but not that of memory. So the blocks in the top row of
+// tiles, which are the first to meet each part of the weight, ask the cache for it well ahead.
+template <class Tile>
+class WeightPrefetcher {
+ public:
+  CK_DEVICE WeightPrefetcher(const Operands<Tile>& operands, Corner tile) {
+    static_assert(Tile::kColumns <= Tile::kThreads);
+    const Operand& weight = operands.weight;
+    const int row = tile.column + threadIdx.x;
+    const bool takes_part =
+        tile.row == 0 && threadIdx.x < Tile::kColumns && row < weight.rows && weight.step_stride == kStepBytes;
+    row_ = weight.data + weight.row_offset(row);
+    end_ = takes_part ? operands.depth_bytes : 0;
+    for (int byte = Tile::kStages * Tile::kDepth; byte < kAhead; byte += kLine) fetch(byte);
+  }
+
+  // `done` bytes of each row have been multiplied.
+  CK_DEVICE void advance(int done) const {
+    if (done % kLine == 0) fetch(done + kAhead);
+  }
+
+ private:
+  static constexpr int kLine = 128, kAhead = 1024;
+
+  CK_DEVICE void fetch(int byte) const {
+    if (byte < end_) prefetch_line(row_ + byte);
+  }
+
+  const uint8_t* row_;
+  int end_;
 };
 
 // A warp's operands for one step.
@@ -150,6 +183,7 @@ CK_DEVICE void run_main_loop(const Operands<Tile>& operands, Corner tile, uint32
 
 #pragma unroll
   for (int stage = 0; stage < Tile::kStages; ++stage) fill(shared + stage * kStageBytes), land();
+  const WeightPrefetcher<Tile> prefetcher(operands, tile);
   if constexpr (kHasAsyncCopy) wait_for_copies<Tile::kStages - 1>();
   __syncthreads();
 
@@ -157,7 +191,8 @@ CK_DEVICE void run_main_loop(const Operands<Tile>& operands, Corner tile, uint32
   typename Product::Step steps[2];
   steps[0].load(reading, 0);
 #pragma unroll 1
-  for (int left = operands.depth_bytes; left > 0; left -= Tile::kDepth) {
+  for (int done = 0; done < operands.depth_bytes; done += Tile::kDepth) {
+    prefetcher.advance(done);
 #pragma unroll
     for (int step = 0; step < Tile::kSteps - 1; ++step) {
       steps[(step + 1) % 2].load(reading, step + 1);

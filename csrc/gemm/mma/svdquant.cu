@@ -14,8 +14,10 @@ struct Arguments {
   int rank;
 };
 
-template <class Element, class T, class Tile>
+template <class Element, class T>
 struct Launch {
+  using Tile = gemm::Tile<128, 64, 2, 2, 64, 4, 2>;
+
   Arguments given;
   Epilogue epilogue;
 
@@ -72,15 +74,13 @@ void svdquant_gemm(Call& call) {
   given.low_rank = describe_factor(low_rank, a.rows(), given.rank);
   given.up = describe_factor(call.tensor("up").dtype_is(a_scales.dtype), given.weight.rows, given.rank);
   const bool is_unsigned = call.flag("unsigned");
-  with_tile<Tile<128, 128, 2, 4, 64, 4>>(call, [&](auto tile) {
-    const Epilogue epilogue = read_epilogue(call, a.rows(), given.weight.rows, false);
-    const auto start = [&](auto element) {
-      using Element = decltype(element);
-      if (a_scales.dtype == DType::kFloat16) return call.run(Launch<Element, Float16, decltype(tile)>{given, epilogue});
-      call.run(Launch<Element, BFloat16, decltype(tile)>{given, epilogue});
-    };
-    is_unsigned ? start(UInt4ByInt4{}) : start(Int4{});
-  });
+  const Epilogue epilogue = read_epilogue(call, a.rows(), given.weight.rows, false);
+  const auto start = [&](auto element) {
+    using Element = decltype(element);
+    if (a_scales.dtype == DType::kFloat16) return call.run(Launch<Element, Float16>{given, epilogue});
+    call.run(Launch<Element, BFloat16>{given, epilogue});
+  };
+  is_unsigned ? start(UInt4ByInt4{}) : start(Int4{});
 }
 
 const Binding kBinding("svdquant_gemm", svdquant_gemm);

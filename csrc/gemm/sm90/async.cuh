@@ -6,20 +6,8 @@
 
 namespace ck::gemm::sm90 {
 
-CK_DEVICE uint32_t rank_in_cluster() {
-  uint32_t rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-// Also makes the barriers that were initialized before it visible to the cluster and to the copy engine.
-CK_DEVICE void sync_cluster() {
-  asm volatile(
-      "fence.mbarrier_init.release.cluster;"
-      "barrier.cluster.arrive.aligned;"
-      "barrier.cluster.wait.aligned;" ::
-          : "memory");
-}
+// Makes the barriers that this thread has initialized visible to the copy engine.
+CK_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Among the 128 threads of one warpgroup. Barrier 0 is that of __syncthreads.
 CK_DEVICE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory"); }
@@ -44,15 +32,7 @@ class Barrier {
         : "memory");
   }
 
-  // At this barrier's twin in a block of the cluster.
-  CK_DEVICE void arrive_in(uint32_t rank) const {
-    asm volatile(
-        "{ .reg .b32 twin;\n"
-        "mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address_),
-        "r"(rank)
-        : "memory");
-  }
+  CK_DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_) : "memory"); }
 
   CK_DEVICE void arrive_expecting(uint32_t bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_), "r"(bytes) : "memory");
@@ -64,15 +44,6 @@ class Barrier {
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
             target),
         "l"(&map), "r"(address_), "r"(byte), "r"(row)
-        : "memory");
-  }
-
-  // To the same addresses in both blocks of a cluster.
-  CK_DEVICE void copy_box_to_both(uint32_t target, const TensorMap& map, int row, int byte) const {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(target),
-        "l"(&map), "r"(address_), "r"(byte), "r"(row), "h"(uint16_t{0b11})
         : "memory");
   }
 

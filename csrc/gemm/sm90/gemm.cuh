@@ -1,6 +1,5 @@
 // a @ weight.T on Hopper. Each block stays on its multiprocessor and takes tile after tile: one thread keeps a ring of
 // stages filled, and each other warpgroup multiplies 64 rows and finishes them, while the ring fills for the next tile.
-// Two blocks may form a cluster, with one tile above the other. They then share the weight, and each loads half of it.
 #pragma once
 
 #include "gemm/mma/finish.cuh"
@@ -33,7 +32,6 @@ struct Params {
   TensorMap a, weight;
   TileOrder<Tile::kRows, Tile::kColumns> order;
   int depth_bytes;
-  uint32_t cluster;  // 1 or 2 blocks
   Epilogue epilogue;
 };
 
@@ -64,38 +62,27 @@ class Ring {
 
 template <class Tile, class Body>
 CK_DEVICE void for_each_tile(const Params<Tile>& params, Body body) {
-  const uint32_t shift = params.cluster / 2;
-  for (uint32_t index = blockIdx.x >> shift; index < params.order.count(); index += gridDim.x >> shift) {
-    const Corner corner = params.order[index];
-    body(Corner{corner.row + static_cast<int>(rank_in_cluster()) * Tile::kRows, corner.column});
-  }
+  for (uint32_t index = blockIdx.x; index < params.order.count(); index += gridDim.x) body(params.order[index]);
 }
 
 template <class Tile>
 CK_DEVICE void produce(const Params<Tile>& params, Ring<Tile> ring) {
-  const int own_half = rank_in_cluster() * (Tile::kColumns / 2);
   for_each_tile(params, [&](Corner tile) {
     for (int byte = 0; byte < params.depth_bytes; byte += kBoxBytes, ring.advance()) {
       ring.wait_until_empty();
       const Barrier filled = ring.filled();
       filled.arrive_expecting(Tile::kStageBytes);
       filled.copy_box(ring.a(), params.a, tile.row, byte);
-      if (params.cluster == 1) {
-        filled.copy_box(ring.weight(), params.weight, tile.column, byte);
-      } else {
-        filled.copy_box_to_both(ring.weight() + own_half * kBoxBytes, params.weight, tile.column + own_half, byte);
-      }
+      filled.copy_box(ring.weight(), params.weight, tile.column, byte);
     }
   });
-  // A block must outlive the other's last arrivals at its barriers.
-  for (int stage = 0; params.cluster > 1 && stage < Tile::kStages; ++stage, ring.advance()) ring.wait_until_empty();
 }
 
 template <class Element, class Tile>
 CK_DEVICE void consume(const Params<Tile>& params, Ring<Tile> ring, typename Tile::GroupFactors& factors, int group) {
   const int thread = threadIdx.x % kWarpgroup;
   const auto release = [&](Barrier emptied) {
-    if (thread % kWarp < params.cluster) emptied.arrive_in(thread % kWarp);
+    if (thread % kWarp == 0) emptied.arrive();
   };
   SumOf<Element> sums[1][Tile::kColumns / 8][4] = {};
   for_each_tile(params, [&](Corner tile) {
@@ -137,11 +124,11 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) gemm_kernel(const __grid_co
     Ring<Tile> place = ring;
     for (int stage = 0; stage < Tile::kStages; ++stage, place.advance()) {
       place.filled().initialize(1);
-      place.emptied().initialize(params.cluster * Tile::kConsumers * kWarpgroup / kWarp);
+      place.emptied().initialize(Tile::kConsumers * kWarpgroup / kWarp);
     }
+    publish_barriers();
   }
-  __syncwarp();
-  sync_cluster();
+  __syncthreads();
 
   // The exchange tells the compiler that the number is uniform.
   const int group = __shfl_sync(0xffffffffu, threadIdx.x / kWarpgroup, 0);
