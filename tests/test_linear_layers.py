@@ -84,7 +84,7 @@ def test_each_card_gets_a_kernel_that_it_has(kernels, layer, rows):
 def test_hopper_decodes_svdquant_for_many_rows(kernels):
     if not hasattr(kernels, "hopper_gemm"):
         pytest.skip("not built for Hopper")
-    name, arguments = call_of("svdquant", 1025, 512, 64)
+    name, arguments = call_of("svdquant", 1100, 512, 64)
     with as_card(90), small_scratch(1):
         assert plans_without_gpu(kernels, name, **arguments)[-1] == "float_gemm"
 

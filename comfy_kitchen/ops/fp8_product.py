@@ -68,7 +68,7 @@ def _multiply(
             return result
     left, right, out = _operand(kernels, a), _operand(kernels, b), product.product_result(a, b, out_dtype)
     alpha = scales[0] * scales[1]
-    return product.decoded_product(left, right, a.shape[1], alpha, bias, out, fold_alpha=kernels is not None)
+    return product.decoded_product(kernels, left, right, a.shape[1], alpha, bias, out)
 
 
 _CODES = ParamConstraint(FP8, shape_rules=(ExactDims(2),))

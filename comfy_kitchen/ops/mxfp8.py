@@ -143,7 +143,7 @@ def _multiply(
             return result
     left, right = _operand(kernels, a, scales_a), _operand(kernels, b, scales_b)
     out = product.product_result(a, b, out_dtype)
-    return product.decoded_product(left, right, a.shape[1], None, bias, out, fold_alpha=False)
+    return product.decoded_product(kernels, left, right, a.shape[1], None, bias, out)
 
 
 _DATA = ParamConstraint(frozenset({_E4M3}), shape_rules=(ExactDims(2),))

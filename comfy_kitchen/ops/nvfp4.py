@@ -215,7 +215,7 @@ def _multiply(
             return result
     left, right = _operand(kernels, a, blocks_a, one), _operand(kernels, b, blocks_b, one)
     out = product.product_result(a, b, out_dtype)
-    return product.decoded_product(left, right, a.shape[1] * 2, alpha, bias, out, fold_alpha=kernels is not None)
+    return product.decoded_product(kernels, left, right, a.shape[1] * 2, alpha, bias, out)
 
 
 _CODES = ParamConstraint(frozenset({torch.uint8}), shape_rules=(ExactDims(2),))

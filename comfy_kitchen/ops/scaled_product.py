@@ -14,6 +14,8 @@ from torch import Tensor
 from comfy_kitchen.float_utils import blocked_shape
 from comfy_kitchen.ops.block_scaled import tile_rows
 from comfy_kitchen.ops.float8 import encode_float8
+from comfy_kitchen.ops.float_linear import float_product
+from comfy_kitchen.ops.gemm import epilogue_for
 from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.runtime.dtypes import FP8
 from comfy_kitchen.runtime.rules import Refusal, require_shape
@@ -119,17 +121,17 @@ class Operand:
 
 
 def decoded_product(
-    a: Operand, b: Operand, width: int, alpha: Tensor | None, bias: Tensor | None, out: Tensor, *, fold_alpha: bool
+    kernels: Any, a: Operand, b: Operand, width: int, alpha: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> Tensor:
     """`out = alpha * a @ b.T + bias`. Decoded values are exact in bfloat16, so tensor cores can take them.
 
-    With `fold_alpha`, a bfloat16 result saves a pass over memory by rounding `alpha * b` instead.
+    With `kernels`, a bfloat16 result saves a pass over memory by rounding `alpha * b` instead.
     Only `out=` forms multiply here, since autocast leaves those alone.
     """
     if out.is_meta:
         return out
     has_bfloat16 = capability(out.device) >= (8, 0)
-    direct = has_bfloat16 and out.dtype == torch.bfloat16 and (alpha is None or fold_alpha)
+    direct = has_bfloat16 and out.dtype == torch.bfloat16 and (alpha is None or kernels is not None)
     direct = direct and width > 0 and (bias is None or bias.dtype == out.dtype)
     widens = has_bfloat16 and width > 0 and _MM_TAKES_OUT_DTYPE and not torch.version.hip
     dtype = torch.bfloat16 if direct or widens else torch.float32
@@ -138,7 +140,7 @@ def decoded_product(
 
     def multiply(left: Tensor, right: Tensor, part_bias: Tensor | None, target: Tensor) -> None:
         if direct:
-            torch.mm(left, right, out=target) if part_bias is None else torch.addmm(part_bias, left, right, out=target)
+            float_product(kernels, left, right.t(), epilogue_for(target, part_bias))
             return
         sums = target.new_empty(target.shape, dtype=torch.float32)
         torch.mm(left, right, torch.float32, out=sums) if widens else torch.mm(left, right, out=sums)
