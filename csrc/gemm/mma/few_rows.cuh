@@ -16,6 +16,9 @@ constexpr int kFewRows = 32, kWeightRows = 16, kPieceWords = 4;
 constexpr int kLeastWarps = 4;
 template <int kTiles>
 constexpr int kMostWarps = kTiles == 1 ? 16 : 12;
+// Hopper's bandwidth needs so many warps that each must do with 64 registers.
+template <int kTiles>
+constexpr int kLeastBlocks = kTiles == 1 && CK_CUDA_ARCH == 900 ? 2 : 1;
 // About what a large GPU holds at once. A weight with few rows gets more warps for each.
 constexpr int kWantedWarps = 3072;
 
@@ -100,7 +103,7 @@ struct Handover {
 };
 
 template <class Weight, int kTiles>
-__global__ void __launch_bounds__(kMostWarps<kTiles>* kWarp, kTiles == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kMostWarps<kTiles>* kWarp, kLeastBlocks<kTiles>)
     few_rows_kernel(const FewRowsParams<Weight> params) {
   using Sum = typename Weight::Sum;
   extern __shared__ __align__(128) uint8_t shared[];
