@@ -1,5 +1,6 @@
 """One module per family of ops. Importing a module declares its ops, and its `__all__` lists the public ones."""
 
+from comfy_kitchen.ops.attention import *  # noqa: F403
 from comfy_kitchen.ops.awq import *  # noqa: F403
 from comfy_kitchen.ops.convrot import *  # noqa: F403
 from comfy_kitchen.ops.float_linear import *  # noqa: F403

@@ -1,8 +1,11 @@
-"""Clients ask these whether a fused attention or decoding kernel exists, ComfyUI at import. None does yet."""
+"""Clients ask these whether a fused attention or decoding kernel exists, ComfyUI at import."""
 
 from __future__ import annotations
 
 import torch
+
+from comfy_kitchen.ops.attention.blocks import MAX_CHANNELS
+from comfy_kitchen.runtime import devices
 
 __all__ = [
     "flash_attention_decode_gqa_is_available",
@@ -18,15 +21,23 @@ Device = torch.device | str | int | None
 
 
 def int8_attention_is_available(device: Device = None) -> bool:
-    return False
+    """Whether kernels serve that GPU, by default the current one. Elsewhere the op works too, but slowly."""
+    if not torch.cuda.is_available():
+        return False
+    found = torch.device("cuda" if device is None else device)
+    index = torch.cuda.current_device() if found.index is None and found.type == "cuda" else found.index
+    if found.type != "cuda" or index >= torch.cuda.device_count():
+        return False
+    return devices.card(torch.device("cuda", index)).tier != "simt"
 
 
 def sol_attn_is_available(device: Device = None, head_dim: int = 128) -> bool:
-    return False
+    """Also for `sol_attn_chunked`, whose head size is a multiple of 16."""
+    return 0 < head_dim <= MAX_CHANNELS and head_dim % 16 == 0 and int8_attention_is_available(device)
 
 
 def vsa2_attn_is_available(device: Device = None) -> bool:
-    return False
+    return int8_attention_is_available(device)
 
 
 def flash_attention_decode_is_available(device: Device = None) -> bool:

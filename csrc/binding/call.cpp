@@ -36,12 +36,23 @@ int64_t Call::integer(const char* name, int64_t least, int64_t most) {
   return value;
 }
 
-float Call::non_negative(const char* name) {
+double Call::number(const char* name) {
   const double value = PyFloat_AsDouble(take(name));
   if (value == -1.0 && PyErr_Occurred()) {
     PyErr_Clear();
     throw WrongType(std::string(name) + ": must be a number");
   }
+  return value;
+}
+
+float Call::finite(const char* name) {
+  const double value = number(name);
+  if (!(value >= -FLT_MAX && value <= FLT_MAX)) throw WrongValue(std::string(name) + ": must be finite");
+  return static_cast<float>(value);
+}
+
+float Call::non_negative(const char* name) {
+  const double value = number(name);
   if (!(value >= 0.0 && value <= FLT_MAX)) throw WrongValue(std::string(name) + ": must be finite and not negative");
   return static_cast<float>(value);
 }

@@ -22,6 +22,7 @@ class Call {
 
   Tensor tensor(const char* name);
   int64_t integer(const char* name, int64_t least, int64_t most);
+  float finite(const char* name);
   float non_negative(const char* name);
   bool flag(const char* name);
 
@@ -36,6 +37,7 @@ class Call {
 
  private:
   _object* take(const char* name);
+  double number(const char* name);
   void start(void (*thunk)(const void*, Stream), const void* launch);
 
   _object* const* next_;

@@ -49,6 +49,14 @@ CK_DEVICE void multiply_add(int8_t, int32_t (&sums)[4], const uint32_t (&a)[4], 
 #endif
 }
 
+CK_DEVICE void multiply_add(uint8_t, int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if CK_CUDA_ARCH >= 800
+  CK_MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
+#else
+  CK_MMA_IN_QUARTERS("m8n8k16.row.col.s32.u8.u8.s32")
+#endif
+}
+
 // From sm_90 on there are no 4-bit units, so each nibble becomes the upper half of a byte. That makes the sums 2 to
 // this power too large.
 constexpr int kInt4GainBits = CK_CUDA_ARCH >= 900 ? 8 : 0;

@@ -30,6 +30,11 @@ CK_DEVICE float nearest_within(float value, float least, float most) {
 // The low 22 bits are those of the integer, in two's complement.
 CK_DEVICE uint32_t integer_bits(float whole) { return __float_as_uint(whole + kIntegerRounder); }
 
+// The low bytes of four integers from `integer_bits` or its like.
+CK_DEVICE uint32_t low_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  return __byte_perm(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40), 0x5410);
+}
+
 // A product that is rounded on its own, where a compiler would fuse it with the next sum.
 CK_DEVICE float unfused_product(float a, float b) { return fmaf(a, b, 0.0f); }
 

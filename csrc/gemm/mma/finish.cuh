@@ -3,6 +3,7 @@
 
 #include "core/async_copy.cuh"
 #include "core/integer.h"
+#include "core/quads.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/tile_order.cuh"
 
@@ -62,21 +63,6 @@ class PendingFactors {
   uint32_t scales_[kShare], biases_[kShare], residual_scales_[kShare];
   float row_scale_;
 };
-
-// Word j of lane i changes places with word i of lane j, within each 4 lanes.
-CK_DEVICE void transpose_in_quads(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int distance = 1; distance <= 2; distance *= 2) {
-    const bool upper = threadIdx.x & distance;
-#pragma unroll
-    for (int low = 0; low < 4; ++low) {
-      if (low & distance) continue;
-      uint32_t &first = words[low], &second = words[low + distance];
-      const uint32_t traded = __shfl_xor_sync(0xffffffffu, upper ? first : second, distance);
-      first = upper ? traded : first, second = upper ? second : traded;
-    }
-  }
-}
 
 // A warp's kDown x kAcross tiles of 16 x 8 sums, taken in strips of 16 x 32.
 template <class Sum, int kDown, int kAcross, class TileFactors>

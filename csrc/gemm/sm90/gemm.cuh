@@ -2,13 +2,15 @@
 // stages filled, and each other warpgroup multiplies 64 rows and finishes them, while the ring fills for the next tile.
 #pragma once
 
+#include "core/sm90/barrier.cuh"
+#include "core/sm90/wgmma.cuh"
 #include "gemm/mma/finish.cuh"
-#include "gemm/sm90/async.cuh"
-#include "gemm/sm90/wgmma.cuh"
 
 namespace ck::gemm::sm90 {
 
-constexpr int kWarpgroup = 128, kGroupRows = 64, kStepBytes = 32;
+using namespace ck::sm90;
+
+constexpr int kGroupRows = 64, kStepBytes = 32;
 constexpr int kSwizzleAlignment = 1024, kHopperSharedBytes = 227 * 1024;
 
 template <int kRows_, int kColumns_>
@@ -92,7 +94,7 @@ CK_DEVICE void consume(const Params<Tile>& params, Ring<Tile> ring, typename Til
     hold(sums[0]);
 #pragma unroll 1
     for (int byte = 0; byte < params.depth_bytes; byte += kBoxBytes, ring.advance()) {
-      const uint64_t a = describe_tile(ring.a() + group * kGroupRows * kBoxBytes), b = describe_tile(ring.weight());
+      const uint64_t a = describe_swizzled(ring.a() + group * kGroupRows * kBoxBytes), b = describe_swizzled(ring.weight());
       ring.wait_until_filled();
       begin_products();
 #pragma unroll

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/async_copy.cuh"
-#include "gemm/sm90/tensor_map.h"
+#include "core/sm90/tensor_map.h"
 
-namespace ck::gemm::sm90 {
+namespace ck::sm90 {
 
 // Makes the barriers that this thread has initialized visible to the copy engine.
 CK_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -38,6 +38,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_), "r"(bytes) : "memory");
   }
 
+  // A multiple of 16 bytes, between addresses that are such multiples.
+  CK_DEVICE void copy(uint32_t target, const void* source, uint32_t bytes) const {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+                 "l"(source), "r"(bytes), "r"(address_)
+                 : "memory");
+  }
+
   // The map's box at that place. What lies past the matrix reads as zero, and its bytes count too.
   CK_DEVICE void copy_box(uint32_t target, const TensorMap& map, int row, int byte) const {
     asm volatile(
@@ -51,4 +58,4 @@ class Barrier {
   uint32_t address_;
 };
 
-}  // namespace ck::gemm::sm90
+}  // namespace ck::sm90

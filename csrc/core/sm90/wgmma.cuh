@@ -7,15 +7,23 @@
 #include "core/dtype.h"
 #include "platform/device.cuh"
 
-namespace ck::gemm::sm90 {
+namespace ck::sm90 {
+
+constexpr int kWarpgroup = 128;
 
 template <class Element>
 using SumOf = std::conditional_t<std::is_same_v<Element, int8_t>, int32_t, float>;
 
 // Rows of 128 swizzled bytes, in a tile that starts at a multiple of 1024. `address` may lie within the first row.
-CK_DEVICE uint64_t describe_tile(uint32_t address) {
+CK_DEVICE uint64_t describe_swizzled(uint32_t address) {
   constexpr uint64_t kSwizzle128 = 1, kEightRows = 1024 / 16, kUnused = 1;
   return kSwizzle128 << 62 | kEightRows << 32 | kUnused << 16 | (address & 0x3ffffu) / 16;
+}
+
+// Tiles of 8 rows by 16 bytes, which follow each other along the rows. The next 8 rows are `band_bytes` on.
+CK_DEVICE uint64_t describe_tiles(uint32_t address, uint64_t band_bytes) {
+  constexpr uint64_t kNextTile = 128 / 16;
+  return band_bytes / 16 << 32 | kNextTile << 16 | (address & 0x3ffffu) / 16;
 }
 
 CK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -26,7 +34,8 @@ CK_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler does not know that the sums arrive later. This keeps their uses below the wait.
+// The compiler does not know that the sums arrive later. This keeps their uses below the wait, and a left operand
+// in its registers until then.
 template <class Sum, int kTiles>
 CK_DEVICE void hold(Sum (&sums)[kTiles][4]) {
 #pragma unroll
@@ -77,4 +86,24 @@ CK_WGMMA_ALL_TYPES(64)
 CK_WGMMA_ALL_TYPES(128)
 CK_WGMMA_ALL_TYPES(256)
 
-}  // namespace ck::gemm::sm90
+#define CK_INTEGER_WGMMA(columns, types) "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32." types " {" CK_NAMES_##columns "}, "
+#define CK_BYTES_WGMMA(name, columns, kind, adds, a_names) \
+  CK_DEVICE void name(uint8_t, int32_t (&sums)[columns / 8][4], const uint32_t (&a)[4], uint64_t b) { \
+    [[maybe_unused]] uint32_t unused[2]; \
+    asm volatile(CK_INTEGER_WGMMA(columns, "u8.u8") a_names ", %0, " adds ";" \
+        : "+l"(b), "=r"(unused[0]), "=r"(unused[1]), CK_SUMS_##columns(kind, 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+  }
+#define CK_ATTENTION_WGMMAS(columns, a_names) \
+  CK_DEVICE void first_product(int8_t, int32_t (&sums)[columns / 8][4], uint64_t a, uint64_t b) { \
+    [[maybe_unused]] uint32_t unused; \
+    asm volatile(CK_INTEGER_WGMMA(columns, "s8.s8") "%0, %1, 0;" : "+l"(a), "+l"(b), "=r"(unused), CK_SUMS_##columns("=r", 0)); \
+  } \
+  CK_BYTES_WGMMA(first_product, columns, "=r", "0", a_names) \
+  CK_BYTES_WGMMA(start_product, columns, "+r", "1", a_names)
+
+// first_product overwrites the sums, whose registers are free until then. Products of uint8 take their left operand
+// from registers, as in core/mma.cuh.
+CK_ATTENTION_WGMMAS(64, "{%35, %36, %37, %38}")
+CK_ATTENTION_WGMMAS(128, "{%67, %68, %69, %70}")
+
+}  // namespace ck::sm90

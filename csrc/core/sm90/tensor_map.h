@@ -8,7 +8,7 @@
 #include "core/view.h"
 #include "platform/runtime.h"
 
-namespace ck::gemm::sm90 {
+namespace ck::sm90 {
 
 // The width of a box, and of the swizzle in which it arrives.
 constexpr int kBoxBytes = 128;
@@ -49,4 +49,4 @@ inline TensorMap map_rows(const View& matrix, int box_rows) {
   return map;
 }
 
-}  // namespace ck::gemm::sm90
+}  // namespace ck::sm90

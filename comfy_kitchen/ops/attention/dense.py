@@ -1,0 +1,107 @@
+"""Dense attention in 8 bits."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.constraints import ParamConstraint
+from comfy_kitchen.ops.attention import blocks
+from comfy_kitchen.ops.attention.exact import attend_head, default_scale
+from comfy_kitchen.runtime.dtypes import FLOATS
+from comfy_kitchen.runtime.op import Op
+
+ARGUMENTS_SCHEMA = "Tensor q, Tensor k, Tensor v, float? scale=None, Tensor? attn_mask=None"
+# The check refuses with the built-in exceptions, as the release does.
+UNCONSTRAINED = {name: ParamConstraint() for name in ("q", "k", "v", "attn_mask")}
+ANY_DEVICE = ("k", "v", "attn_mask")
+
+
+def int8_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    attn_mask: Tensor | None = None,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`softmax(scale * q @ k.T + attn_mask) @ v` for q (B, H, Tq, D) and k and v (B, Hk, Tk, D), without a gradient.
+
+    Hk divides H, and D is at most 256. A bool mask attends where it is True. A row with every key masked gives zeros.
+    """
+    return _ATTENTION(backend, q, k, v, scale, attn_mask)
+
+
+def check_mask(mask: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
+    if mask is None:
+        return
+    if mask.dtype != torch.bool and not mask.dtype.is_floating_point:
+        raise TypeError(f"attn_mask: dtype must be bool or a float, not {mask.dtype}")
+    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > 4 or any(extent not in (1, wanted) for extent, wanted in pairs):
+        raise ValueError(f"attn_mask: shape {tuple(mask.shape)} does not broadcast to {shape}")
+    if mask.device != device:
+        raise ValueError(f"attn_mask: device must be that of q, {device}, not {mask.device}")
+
+
+def check_arguments(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dtype not in FLOATS or x.dtype != q.dtype:
+            raise TypeError(f"{name}: q, k and v must all be float32, float16 or bfloat16; it is {x.dtype}")
+        if x.ndim != 4 or x.numel() == 0:
+            raise ValueError(f"{name}: must be (batch, heads, tokens, channels), each at least 1, not {tuple(x.shape)}")
+        if x.device != q.device:
+            raise ValueError(f"{name}: device must be that of q, {q.device}, not {x.device}")
+    if q.shape[3] > blocks.MAX_CHANNELS:
+        raise ValueError(f"q: must have at most {blocks.MAX_CHANNELS} channels, not {q.shape[3]}")
+    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]) or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            f"k: must have the batch and channels of q, {tuple(q.shape)}, and heads that divide its heads; "
+            f"it has shape {tuple(k.shape)}"
+        )
+    if v.shape != k.shape:
+        raise ValueError(f"v: shape must be that of k, {tuple(k.shape)}, not {tuple(v.shape)}")
+    if scale is not None and not (math.isfinite(scale) and abs(scale) <= torch.finfo(torch.float32).max):
+        raise ValueError(f"scale: must be finite, not {scale}")
+    check_mask(mask, (*q.shape[:3], k.shape[2]), q.device)
+
+
+def attend_in_floats(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
+    out, group = q.new_empty(q.shape), q.shape[1] // k.shape[1]
+    mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
+    for index in () if q.is_meta else itertools.product(range(q.shape[0]), range(q.shape[1])):
+        shared = index[0], index[1] // group
+        bias_of = (lambda rows: None) if mask is None else mask[index].__getitem__
+        attend_head(q[index], k[shared], v[shared], default_scale(scale, q.shape[3]), bias_of, out[index])
+    return out
+
+
+def quantize(
+    kernels: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None
+) -> tuple[blocks.Queries, blocks.Keys, Tensor]:
+    keys, extremes = blocks.quantize_context(kernels, blocks.readable(k), blocks.readable(v))[:2]
+    return blocks.quantize_queries(kernels, blocks.readable(q), default_scale(scale, q.shape[3])), keys, extremes
+
+
+def _native(kernels: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
+    quantized, result = quantize(kernels, q, k, v, scale), blocks.Result.empty(q, q.shape, q.dtype)
+    blocks.attend(kernels, *quantized, result, blocks.as_bias(mask, (*q.shape[:3], k.shape[2])))
+    return result.finished()
+
+
+_ATTENTION = Op(
+    int8_attention,
+    schema=f"int8_attention({ARGUMENTS_SCHEMA}) -> Tensor",
+    params=UNCONSTRAINED,
+    check=check_arguments,
+    eager=attend_in_floats,
+    native=_native,
+    native_rules=[blocks.matrix_units_rule],
+    fake=lambda q, *_: q.new_empty(q.shape),
+    any_device=ANY_DEVICE,
+)
