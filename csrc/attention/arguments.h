@@ -57,11 +57,20 @@ inline KeyBlocks read_key_blocks(Call& call, const Codes& keys, const char* fact
 
 // A bit for each block, in words.
 inline uint32_t* read_bits(Call& call, const char* name, int64_t heads, int64_t rows, int64_t blocks) {
-  return call.tensor(name).dtype_is(DType::kInt32).shape_is({heads, rows, ceil_div(blocks, 32)}).packed().as<uint32_t>();
+  return call.tensor(name)
+      .dtype_is(DType::kInt32)
+      .shape_is({heads, rows, ceil_div(blocks, 32)})
+      .packed()
+      .as<uint32_t>();
 }
 
 inline float2* read_tail_weights(Call& call, int64_t heads, int64_t blocks) {
-  return call.tensor("tail_weights").dtype_is(DType::kFloat32).shape_is({heads, blocks, 2}).packed().aligned(8).as<float2>();
+  return call.tensor("tail_weights")
+      .dtype_is(DType::kFloat32)
+      .shape_is({heads, blocks, 2})
+      .packed()
+      .aligned(8)
+      .as<float2>();
 }
 
 // Both or neither.
@@ -81,17 +90,28 @@ inline Tokens read_tokens(Call& call, const Tensor& x, int64_t blocks, int64_t d
   x.require(x.columns() % kRunChannels == 0 && x.stride(0) == 1 && x.rows_aligned(kRunChannels),
             "the channels must be contiguous, in whole, aligned runs of 8");
   const auto tokens = static_cast<int>(x.extent(1));
-  Tokens read{x.data, x.stride(3), x.stride(2), x.stride(1), static_cast<int>(x.extent(2)), tokens,
-              static_cast<int>(x.columns()), nullptr, 0, tokens, nullptr};
+  Tokens read{x.data,
+              x.stride(3),
+              x.stride(2),
+              x.stride(1),
+              static_cast<int>(x.extent(2)),
+              tokens,
+              static_cast<int>(x.columns()),
+              nullptr,
+              0,
+              tokens,
+              nullptr};
   if (call.skip_none()) {
     x.require(ceil_div(tokens, kBlockRows) == blocks, "must have the tokens of the codes' blocks");
   } else {
     const Tensor order = call.tensor("order").dtype_is(DType::kInt32);
     order.require(ceil_div(order.columns(), kBlockRows) == blocks, "must have the positions of the codes' blocks");
     order.shape_is({order.rows() == 1 ? 1 : x.extent(3) * x.extent(2), order.columns()}).packed();
-    read.order = order.as<int32_t>(), read.order_stride = order.stride(1), read.positions = static_cast<int>(order.columns());
+    read.order = order.as<int32_t>(), read.order_stride = order.stride(1),
+    read.positions = static_cast<int>(order.columns());
   }
-  if (!call.skip_none()) read.live = call.tensor("live").dtype_is(DType::kInt32).shape_is({blocks}).packed().as<int32_t>();
+  if (!call.skip_none())
+    read.live = call.tensor("live").dtype_is(DType::kInt32).shape_is({blocks}).packed().as<int32_t>();
   return read;
 }
 

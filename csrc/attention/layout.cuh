@@ -25,7 +25,9 @@ CK_DEVICE int scale_group(int key) { return key % 8 / 2; }
 
 // Within each 16, the values are in the order in which a lane's scores become the left operand of the next product.
 CK_DEVICE int value_position(int key) { return key / 16 * 16 + scale_group(key) * 4 + key % 16 / 8 * 2 + key % 2; }
-CK_DEVICE int key_at(int position) { return position / 16 * 16 + position % 4 / 2 * 8 + position % 16 / 4 * 2 + position % 2; }
+CK_DEVICE int key_at(int position) {
+  return position / 16 * 16 + position % 4 / 2 * 8 + position % 16 / 4 * 2 + position % 2;
+}
 
 struct alignas(16) BlockFacts {
   float scales[4];

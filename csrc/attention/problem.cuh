@@ -20,8 +20,8 @@ struct Problem {
   QueryBlocks queries;
   KeyBlocks keys;
   const float* extremes;
-  int first_head;  // of `out` and `bias`; every other tensor starts there
-  int group;       // of query heads that share their keys
+  int first_head;          // of `out` and `bias`; every other tensor starts there
+  int group;               // of query heads that share their keys
   const uint32_t* chosen;  // (heads, query blocks, words). Null for all.
   Bias bias;
 
@@ -34,6 +34,10 @@ struct Problem {
   float* tail_values;    // (heads, query blocks, dim): their weighted sum, likewise
   Tokens out;
   DType out_dtype;
+
+  // All blocks of queries in a head then meet the same keys, and can share their copies.
+  bool is_dense() const { return !chosen && !extra.count; }
+  CK_DEVICE int first_key_block(int head) const { return head / group * keys.count; }
 };
 
 // Where a block of keys lies.
@@ -41,6 +45,11 @@ template <int kDim>
 struct Source {
   const uint8_t *keys, *values;
   const BlockFacts* facts;
+
+  static CK_DEVICE Source of(const KeyBlocks& blocks, uint32_t index) {
+    const size_t offset = size_t{index} * kBlockBytes<kDim>;
+    return {blocks.keys + offset, blocks.values + offset, blocks.facts + index};
+  }
 };
 
 // The blocks of keys that one block of queries meets, in order. A whole warp makes one.
@@ -49,7 +58,7 @@ class alignas(16) Itinerary {
   int chosen_count;
 
   CK_DEVICE Itinerary(const Problem& problem, int head, int block)
-      : chosen_count(problem.keys.count), first_key_block_(head / problem.group * problem.keys.count) {
+      : chosen_count(problem.keys.count), first_key_block_(problem.first_key_block(head)) {
     if (!problem.chosen) return;
     const uint32_t* const words = words_of(problem, head, block);
     chosen_count = 0;
@@ -57,7 +66,8 @@ class alignas(16) Itinerary {
     for (int first = threadIdx.x % kWarp * 32; first < problem.keys.count; first += 32 * kWarp) {
       chosen_count += __popc(words[first / 32] << max(0, first + 32 - problem.keys.count));
     }
-    for (int distance = 1; distance < kWarp; distance *= 2) chosen_count += __shfl_xor_sync(0xffffffffu, chosen_count, distance);
+    for (int distance = 1; distance < kWarp; distance *= 2)
+      chosen_count += __shfl_xor_sync(0xffffffffu, chosen_count, distance);
   }
 
   // For each `visit` from 0 on: an index among all blocks of keys, or all extra ones.
@@ -75,11 +85,7 @@ class alignas(16) Itinerary {
 
   template <int kDim>
   CK_DEVICE Source<kDim> locate(const Problem& problem, int visit, uint32_t index) const {
-    const bool is_extra = visit >= chosen_count;
-    const size_t offset = size_t{index} * kBlockBytes<kDim>;
-    return {(is_extra ? problem.extra.keys : problem.keys.keys) + offset,
-            (is_extra ? problem.extra.values : problem.keys.values) + offset,
-            (is_extra ? problem.extra.facts : problem.keys.facts) + index};
+    return Source<kDim>::of(visit >= chosen_count ? problem.extra : problem.keys, index);
   }
 
  private:
@@ -108,20 +114,23 @@ class WarpRows {
  public:
   Softmax<kDim> softmax;
 
-  CK_DEVICE WarpRows(const Problem& problem, int head, int block) : problem_(problem), head_(head), block_(block) {
-    const float* const scales = problem.queries.scales + index() * kBlockRows;
+  CK_DEVICE void start(const Problem& problem, int head, int block) {
+    head_ = head, block_ = block;
+    const float* const scales = problem.queries.scales + index(problem) * kBlockRows;
     scales_[0] = scales[row(0)], scales_[1] = scales[row(1)];
   }
 
   template <int kBlocks>
-  CK_DEVICE void weigh(const int32_t (&scores)[8 * kBlocks][4], const Visit (&visits)[kBlocks], Weights<kBlocks>& weights) {
+  CK_DEVICE void weigh(const Problem& problem, const int32_t (&scores)[8 * kBlocks][4], const Visit (&visits)[kBlocks],
+                       Weights<kBlocks>& weights) {
     float scales[kBlocks][2];
     bool is_plain = true;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       scales[block][0] = scales_[0] * visits[block].scale, scales[block][1] = scales_[1] * visits[block].scale;
       softmax.note_scale(0, scales[block][0]), softmax.note_scale(1, scales[block][1]);
-      is_plain &= visits[block].live == kBlockRows && !(visits[block].is_extra ? problem_.extra_bias : problem_.bias.data);
+      is_plain &=
+          visits[block].live == kBlockRows && !(visits[block].is_extra ? problem.extra_bias : problem.bias.data);
     }
     Exponents<kBlocks> exponents;
     if (is_plain) {
@@ -135,16 +144,15 @@ class WarpRows {
           const float exponent = static_cast<float>(scores[8 * block + i / 4][i % 4]) * scales[block][i % 4 / 2];
           exponents.values[8 * block + i / 4][i % 4] = i / 4 * 8 + i % 2 < live ? exponent : minus_infinity();
         }
-        add_bias(exponents.values + 8 * block, visits[block]);
+        add_bias(problem, exponents.values + 8 * block, visits[block]);
       }
       exponents.shift();
     }
     softmax.weigh(exponents, weights);
   }
 
-  CK_DEVICE void finish() {
-    const Problem& problem = problem_;
-    const float2 tail = problem.tail_weights ? problem.tail_weights[index()] : make_float2(-FLT_MAX, 0.0f);
+  CK_DEVICE void finish(const Problem& problem) {
+    const float2 tail = problem.tail_weights ? problem.tail_weights[index(problem)] : make_float2(-FLT_MAX, 0.0f);
     float own_shares[2], totals[2], tail_shares[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -156,6 +164,7 @@ class WarpRows {
     const float* const extremes = problem.extremes + int64_t{head_ / problem.group} * 2 * kDim + column(0, 0);
 #pragma unroll
     for (int tile = 0; tile < kDim / 8; ++tile) {
+      if (tile % 8 == 0) limit_hoisting();
       const auto below = load_floats<2>(extremes + 8 * tile), above = load_floats<2>(extremes + kDim + 8 * tile);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -166,33 +175,37 @@ class WarpRows {
     if (problem.tail_weights) {
 #pragma unroll
       for (int tile = 0; tile < kDim / 8; ++tile) {
-        const auto others = load_floats<2>(problem.tail_values + index() * kDim + column(tile, 0));
+        if (tile % 16 == 0) limit_hoisting();
+        const auto others = load_floats<2>(problem.tail_values + index(problem) * kDim + column(tile, 0));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) softmax.sums[tile][i] = fmaf(others[i % 2], tail_shares[i / 2], softmax.sums[tile][i]);
+        for (int i = 0; i < 4; ++i)
+          softmax.sums[tile][i] = fmaf(others[i % 2], tail_shares[i / 2], softmax.sums[tile][i]);
       }
     }
-    if (problem.out_dtype == DType::kFloat32) return store<float>();
-    problem.out_dtype == DType::kFloat16 ? store<Float16>() : store<BFloat16>();
+    if (problem.out_dtype == DType::kFloat32) return store<float>(problem);
+    problem.out_dtype == DType::kFloat16 ? store<Float16>(problem) : store<BFloat16>(problem);
   }
 
  private:
   static CK_DEVICE int row(int half) { return threadIdx.x / kWarp % 4 * 16 + half * 8 + threadIdx.x % kWarp / 4; }
   static CK_DEVICE int column(int tile, int i) { return 8 * tile + threadIdx.x % 4 * 2 + i; }
-  CK_DEVICE int64_t index() const { return int64_t{head_} * problem_.queries.count + block_; }
+  CK_DEVICE int64_t index(const Problem& problem) const { return int64_t{head_} * problem.queries.count + block_; }
 
   template <class T>
-  CK_DEVICE void store() const {
-    const Tokens& out = problem_.out;
+  CK_DEVICE void store(const Problem& problem) const {
+    const Tokens& out = problem.out;
     // Dead rows of a plain order get a finite result, and those of another have no place.
     const int rows = out.order ? out.live_in(block_) : min(kBlockRows, out.positions - block_ * kBlockRows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row(half) >= rows) continue;
-      T* const target = static_cast<T*>(out.data) + out.offset(problem_.first_head + head_, block_ * kBlockRows + row(half));
+      T* const target =
+          static_cast<T*>(out.data) + out.offset(problem.first_head + head_, block_ * kBlockRows + row(half));
 #pragma unroll
       for (int tile = 0; tile < kDim / 8; ++tile) {
-        const float(&sums)[4] = softmax.sums[tile];
-        if (8 * tile < out.channels) store_floats(target + column(tile, 0), Floats<2>{sums[2 * half], sums[2 * half + 1]});
+        const float (&sums)[4] = softmax.sums[tile];
+        if (8 * tile < out.channels)
+          store_floats(target + column(tile, 0), Floats<2>{sums[2 * half], sums[2 * half + 1]});
       }
     }
   }
@@ -204,8 +217,7 @@ class WarpRows {
     return number;
   }
 
-  CK_DEVICE void add_bias(float (*exponents)[4], const Visit& visit) const {
-    const Problem& problem = problem_;
+  CK_DEVICE void add_bias(const Problem& problem, float (*exponents)[4], const Visit& visit) const {
     const Bias& bias = problem.bias;
     if (!(visit.is_extra ? problem.extra_bias : bias.data)) return;
     const int own_head = opaque(head_), block = opaque(block_), head = problem.first_head + own_head;
@@ -221,7 +233,8 @@ class WarpRows {
                           head % problem.out.heads * bias.head_stride +
                           min(block * kBlockRows + row(half), problem.out.positions - 1) * bias.row_stride;
         if constexpr (std::is_same_v<T, float>) {
-          if (visit.is_extra) source = problem.extra_bias + (int64_t{own_head} * problem.queries.count + block) * columns;
+          if (visit.is_extra)
+            source = problem.extra_bias + (int64_t{own_head} * problem.queries.count + block) * columns;
         }
         source += start;
 #pragma unroll
@@ -246,8 +259,7 @@ class WarpRows {
     }
   }
 
-  const Problem& problem_;
-  const int head_, block_;
+  int head_, block_;
   float scales_[2];
 };
 

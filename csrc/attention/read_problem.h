@@ -26,7 +26,8 @@ inline void read_extra(Call& call, const Codes& queries, Problem& problem) {
   }
   problem.extra_head_stride = static_cast<int>(keys.blocks), problem.extra.count = static_cast<int>(count);
   problem.extra_pair_stride = sets > 1 ? problem.extra.count : 0;
-  if (!call.skip_none()) problem.extra_bias = read_floats(call, "extra_bias", {queries.heads, queries.blocks, count * kBlockRows});
+  if (!call.skip_none())
+    problem.extra_bias = read_floats(call, "extra_bias", {queries.heads, queries.blocks, count * kBlockRows});
 }
 
 // Also gives the queries' shape.

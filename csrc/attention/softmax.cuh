@@ -21,6 +21,9 @@ CK_DEVICE float power_of_two(float exponent) {
   return exponent;
 }
 
+// No load is moved above this. Left alone, the assembler starts so many at once that it spills the sums.
+CK_DEVICE void limit_hoisting() { __syncwarp(); }
+
 // Rounds and saturates numbers that are not negative.
 CK_DEVICE uint32_t to_bytes(float a, float b, float c, float d) {
 #if CK_CUDA_ARCH >= 860
@@ -59,7 +62,8 @@ struct Exponents {
         int32_t& top = tops[block];
         top = max(scores[8 * block][2 * half], scores[8 * block][2 * half + 1]);
 #pragma unroll
-        for (int j = 8 * block + 1; j < 8 * block + 8; ++j) top = __vimax3_s32(top, scores[j][2 * half], scores[j][2 * half + 1]);
+        for (int j = 8 * block + 1; j < 8 * block + 8; ++j)
+          top = __vimax3_s32(top, scores[j][2 * half], scores[j][2 * half + 1]);
         own_peaks[block] = __fmul_rn(static_cast<float>(top), scales[block][half]);
       }
       peaks[half] = max_in_quad(fmaxf(own_peaks[0], own_peaks[kBlocks - 1]));
@@ -109,13 +113,16 @@ class Softmax {
       // The rounded weights, so that whatever all values share comes through exactly.
       totals[half] = __dp4a(word, 0x01010101u, totals[half]);
     }
-    const float(&peaks)[2] = exponents.peaks;
-    if (any_lane(peaks[0] - references_[0] > kHeadroom || peaks[1] - references_[1] > kHeadroom)) rescale(peaks);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      factors_[half] = power_of_two((peaks[half] - references_[half]) + kLift);
-      totals_[half] = fmaf(__uint_as_float(totals[half]), factors_[half], totals_[half]);
+    const float (&peaks)[2] = exponents.peaks;
+    // Ahead of the branch, or the compiler finds them only after the products, which then all wait in registers.
+    set_factors(peaks);
+    if (any_lane(peaks[0] - references_[0] > kHeadroom || peaks[1] - references_[1] > kHeadroom)) {
+      rescale(peaks);
+      set_factors(peaks);
     }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      totals_[half] = fmaf(__uint_as_float(totals[half]), factors_[half], totals_[half]);
   }
 
   // A byte cannot hold NaN, so a scale that is not finite spoils the row's total instead.
@@ -137,6 +144,11 @@ class Softmax {
   static constexpr float kHeadroom = 16.0f;
   // Lifts the products out of the subnormal range. kUnit undoes it.
   static constexpr float kLift = 100.0f;
+
+  CK_DEVICE void set_factors(const float (&peaks)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) factors_[half] = power_of_two((peaks[half] - references_[half]) + kLift);
+  }
 
   CK_DEVICE void rescale(const float (&peaks)[2]) {
 #pragma unroll

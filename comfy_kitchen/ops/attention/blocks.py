@@ -1,11 +1,12 @@
 """Quantized blocks of q, k and v, and the kernels that make and attend to them: see csrc/attention/layout.cuh.
 
-Float tensors here are (batch, heads, tokens, channels). In all others the first axis counts the heads of the whole batch.
+Float tensors here are (batch, heads, tokens, channels). In all others the first axis counts the batch's heads.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -181,7 +182,8 @@ def attend(
     """`result`, `bias` and `rows` cover all heads, and the others those from `first_head` on."""
     out = result.written.transpose(1, 2) if result.tokens_first else result.written
     extra = (None,) if sparsity.extra is None else (*sparsity.extra, *sparsity[4:])
-    binding = kernels.hopper_attend if devices.card(out.device).tier == "sm90" else kernels.attend
+    card = devices.card(out.device)
+    binding = partial(kernels.hopper_attend, card.multiprocessors) if card.tier == "sm90" else kernels.attend
     binding(*queries, *keys, extremes, out, *rows, first_head, bias, *sparsity[:3], *extra)
 
 

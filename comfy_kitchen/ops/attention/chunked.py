@@ -1,7 +1,7 @@
 """Sol-Attn on the pieces of a fused QKV projection.
 
-Each piece is kept as INT8 with scales of its own, so the pieces are read once and no statistics from an earlier step can
-be stale. A few heads at a time are then decoded and attended to, and their codes freed.
+Each piece is kept as INT8 with scales of its own, so the pieces are read once and no statistics from an earlier step
+can be stale. A few heads at a time are then decoded and attended to, and their codes freed.
 """
 
 from __future__ import annotations

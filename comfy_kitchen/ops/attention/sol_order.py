@@ -70,7 +70,7 @@ def _heights(features: Tensor, segments: int) -> Tensor:
 
 
 def order_by_similarity(q: Tensor, k: Tensor, first: int) -> Tensor:
-    """Int32 (all heads, tokens) for tensors (batch, tokens, heads, channels). Only whole blocks from `first` on move."""
+    """Int32 (all heads, tokens) for (batch, tokens, heads, channels). Only whole blocks from `first` on move."""
     batch, tokens, heads, _ = q.shape
     order = torch.arange(tokens, device=q.device, dtype=torch.int32).repeat(batch * heads, 1)
     count = (tokens - first) // BLOCK

@@ -19,7 +19,7 @@ from comfy_kitchen.runtime.rules import floats
 Codes = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PrequantizedInt8Attention:
     """The layout of the tensors is the library's own, and may change in any release."""
 

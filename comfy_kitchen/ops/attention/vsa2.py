@@ -35,7 +35,7 @@ def vsa2_attn(
     *,
     backend: str | None = None,
 ) -> Tensor:
-    """Sparse attention for (B, T, H, D) tensors of `text_len` text tokens and then a video of `thw`, without a gradient.
+    """Sparse attention for (B, T, H, D) tensors of `text_len` text tokens and a video of `thw`, without a gradient.
 
     Each tile of 4 x 4 x 8 tokens meets `topk` others on average. `gate` (B, at most T, H, D) weighs a second branch
     on the tiles' means. Row r holds token `token_order[r]`; checking that permutation waits for the device.

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const Params params) {
   const int live = __syncthreads_count(key >= 0), row = threadIdx.x / 4;
   float scale = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kBlockRows / 4; ++i) scale = MaxMagnitude{}(scale, scales[i / 2 * 8 + scale_group(row) * 2 + i % 2]);
+  for (int i = 0; i < kBlockRows / 4; ++i)
+    scale = MaxMagnitude{}(scale, scales[i / 2 * 8 + scale_group(row) * 2 + i % 2]);
   BlockFacts& facts = params.target.facts[blockIdx.x];
   if (threadIdx.x < kWarp && threadIdx.x % 8 == 0) facts.scales[scale_group(row)] = scale;
   if (threadIdx.x == 0) *reinterpret_cast<int4*>(&facts.live) = make_int4(live, 0, 0, 0);
@@ -39,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(const Params params) {
   const int64_t target = int64_t{blockIdx.x} * kBlockBytes<kDim>;
   const float shrink = scale > 0.0f ? scales[row] / scale : 0.0f;
   for (int chunk = threadIdx.x % 4; row < live && chunk < kChunks; chunk += 4) {
-    auto codes = Pack<uint8_t, kChunkBytes>::load(params.source.keys + start_of(row) + chunk_offset(keys[row] % kBlockRows, chunk, kChunks));
+    auto codes = Pack<uint8_t, kChunkBytes>::load(params.source.keys + start_of(row) +
+                                                  chunk_offset(keys[row] % kBlockRows, chunk, kChunks));
 #pragma unroll
     for (uint32_t& word : codes.words) {
       const auto code = [&](int i) { return integer_bits(static_cast<int8_t>(word >> 8 * i) * shrink); };
@@ -64,11 +66,17 @@ void gather_keys(Call& call) {
   const Codes keys = Codes::read(call, "keys");
   const KeyBlocks source = read_key_blocks(call, keys, "facts", "values");
   const Codes extra = Codes::read(call, "extra_keys");
-  if (extra.heads != keys.heads || extra.dim != keys.dim) throw WrongValue("extra_keys: must have the heads and channels of keys");
+  if (extra.heads != keys.heads || extra.dim != keys.dim)
+    throw WrongValue("extra_keys: must have the heads and channels of keys");
   const KeyBlocks target = read_key_blocks(call, extra, "extra_facts", "extra_values");
-  const Tensor listed = call.tensor("listed").dtype_is(DType::kInt32).numel_is(extra.heads * extra.blocks * kBlockRows).packed();
+  const Tensor listed =
+      call.tensor("listed").dtype_is(DType::kInt32).numel_is(extra.heads * extra.blocks * kBlockRows).packed();
   with_dim(keys.dim, [&](auto dim) {
-    call.run(Launch<Params>{{"mma", "gather_keys"}, gather_kernel<dim()>, extra.heads * extra.blocks, kThreads, {source, target, listed.as<int32_t>()}});
+    call.run(Launch<Params>{{"mma", "gather_keys"},
+                            gather_kernel<dim()>,
+                            extra.heads * extra.blocks,
+                            kThreads,
+                            {source, target, listed.as<int32_t>()}});
   });
 }
 

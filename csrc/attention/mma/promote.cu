@@ -10,7 +10,8 @@ namespace ck::attention {
 namespace {
 
 constexpr int kPairs = 16, kWarps = 8, kThreads = kWarps * kWarp, kMostPromoted = 256;
-constexpr int kFineLevels = 96, kCoarseLevels = 32, kDoublingLevels = 31, kLevels = kFineLevels + kCoarseLevels + kDoublingLevels + 1;
+constexpr int kFineLevels = 96, kCoarseLevels = 32, kDoublingLevels = 31,
+              kLevels = kFineLevels + kCoarseLevels + kDoublingLevels + 1;
 
 struct Params {
   QueryBlocks means;  // of the pairs
@@ -36,7 +37,8 @@ CK_DEVICE float lowest_at(int level) {
 CK_DEVICE int level_of(float height) {
   if (height < 16.0f) return __float2int_rd(4.0f * height) + 32;
   if (height < 80.0f) return __float2int_rd(0.5f * height) - 8 + kFineLevels;
-  return kFineLevels + kCoarseLevels + min((__float_as_uint(height) - __float_as_uint(80.0f)) >> 23, uint32_t{kDoublingLevels});
+  return kFineLevels + kCoarseLevels +
+         min((__float_as_uint(height) - __float_as_uint(80.0f)) >> 23, uint32_t{kDoublingLevels});
 }
 
 template <int kDim>
@@ -57,19 +59,22 @@ class Pairs {
     const int per_head = (params.pairs + kPairs - 1) / kPairs;
     head_ = blockIdx.x / per_head, first_ = blockIdx.x % per_head * kPairs;
     const int64_t block = int64_t{head_} * params.means.count + first_ / kBlockRows;
-    codes_ = params.means.codes + block * kBlockBytes<kDim> + chunk_offset(first_ % kBlockRows + row(0), in_quad(), kDim / kChunkBytes);
+    codes_ = params.means.codes + block * kBlockBytes<kDim> +
+             chunk_offset(first_ % kBlockRows + row(0), in_quad(), kDim / kChunkBytes);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       scales_[half] = params.means.scales[block * kBlockRows + first_ % kBlockRows + row(half)];
       const auto reference = [&](int member) {
-        return params.references[int64_t{head_} * params.query_blocks + min(2 * (first_ + row(half)) + member, params.query_blocks - 1)];
+        return params.references[int64_t{head_} * params.query_blocks +
+                                 min(2 * (first_ + row(half)) + member, params.query_blocks - 1)];
       };
       references_[half] = fmaxf(reference(0), reference(1));
     }
   }
 
   CK_DEVICE void find_cut_offs() {
-    for (int i = threadIdx.x; i < kPairs * (kLevels + 1); i += kThreads) shared_.counts[i / (kLevels + 1)][i % (kLevels + 1)] = 0;
+    for (int i = threadIdx.x; i < kPairs * (kLevels + 1); i += kThreads)
+      shared_.counts[i / (kLevels + 1)][i % (kLevels + 1)] = 0;
     __syncthreads();
     // Once a level alone has more keys than the budget, none up to it needs counting. So most keys are passed over.
     float lowest[] = {lowest_at(0), lowest_at(0)};
@@ -116,7 +121,8 @@ class Pairs {
 
   CK_DEVICE void write_lists() const {
     for (int index = threadIdx.x; index < min(kPairs, params_.pairs - first_) * params_.budget; index += kThreads) {
-      const int own = index / params_.budget, place = index % params_.budget, length = min(shared_.lengths[own], params_.budget);
+      const int own = index / params_.budget, place = index % params_.budget,
+                length = min(shared_.lengths[own], params_.budget);
       const int key = place < length ? shared_.lists[own][place] : -1;
       int rank = place < length ? 0 : place;
       for (int other = 0; other < length; ++other) rank += shared_.lists[own][other] < key;
@@ -127,7 +133,8 @@ class Pairs {
   // The warps add their sums in turn, and the result joins the tails of both members.
   CK_DEVICE void write_tails(const Softmax<kDim>& softmax) const {
     const int warp = threadIdx.x / kWarp;
-    if (in_quad() == 0) shared_.references[warp][row(0)] = softmax.reference(0), shared_.references[warp][row(1)] = softmax.reference(1);
+    if (in_quad() == 0)
+      shared_.references[warp][row(0)] = softmax.reference(0), shared_.references[warp][row(1)] = softmax.reference(1);
     const float totals[] = {softmax.total(0), softmax.total(1)};
     for (int turn = 0; turn < kWarps; ++turn) {
       __syncthreads();
@@ -138,7 +145,8 @@ class Pairs {
         const auto add = [&](float& sum, float term) { sum = fmaf(term, share, turn ? sum : 0.0f); };
         if (in_quad() == 0) add(shared_.totals[row(half)], totals[half]);
 #pragma unroll
-        for (int i = 0; i < kDim / 4; ++i) add(shared_.sums[row(half)][i / 2 * 8 + 2 * in_quad() + i % 2], softmax.sums[i / 2][2 * half + i % 2]);
+        for (int i = 0; i < kDim / 4; ++i)
+          add(shared_.sums[row(half)][i / 2 * 8 + 2 * in_quad() + i % 2], softmax.sums[i / 2][2 * half + i % 2]);
       }
     }
     __syncthreads();
@@ -150,7 +158,8 @@ class Pairs {
       const float kept = power_of_two(before.x - top), added = power_of_two(own_top - top);
       for (int channel = threadIdx.x % kWarp; channel < kDim; channel += kWarp) {
         float& value = params_.tail_values[index * kDim + channel];
-        value = value * kept + added * decode_values(shared_.sums[member / 2][channel], total, extremes[channel], extremes[kDim + channel]);
+        value = value * kept + added * decode_values(shared_.sums[member / 2][channel], total, extremes[channel],
+                                                     extremes[kDim + channel]);
       }
       __syncwarp();
       if (threadIdx.x % kWarp == 0) params_.tail_weights[index] = make_float2(top, before.y * kept + total * added);
@@ -202,7 +211,8 @@ class Pairs {
     keys += chunk_offset(row(0), in_quad(), kDim / kChunkBytes);
 #pragma unroll 2
     for (int offset = 0; offset < kBand; offset += 4 * kTileBytes) {
-      const auto upper = Pack<uint8_t, 16>::load(codes_ + offset), lower = Pack<uint8_t, 16>::load(codes_ + kBand + offset);
+      const auto upper = Pack<uint8_t, 16>::load(codes_ + offset),
+                 lower = Pack<uint8_t, 16>::load(codes_ + kBand + offset);
 #pragma unroll
       for (int tile = 0; tile < 8; ++tile) {
         const auto key = Pack<uint8_t, 16>::load(keys + tile * kBand + offset);
@@ -219,11 +229,14 @@ class Pairs {
     Weights<1> weights;
     scores.shift();
     softmax.weigh(scores, weights);
-    const auto* const values = reinterpret_cast<const uint32_t*>(
-        params_.keys.values + (int64_t{head_} * params_.keys.count + block) * kBlockBytes<kDim>) + threadIdx.x % kWarp;
+    const auto* const values =
+        reinterpret_cast<const uint32_t*>(params_.keys.values +
+                                          (int64_t{head_} * params_.keys.count + block) * kBlockBytes<kDim>) +
+        threadIdx.x % kWarp;
 #pragma unroll
     for (int tile = 0; tile < kDim / 8; ++tile) {
       int32_t products[4] = {};
+      if (kDim == 256 && tile % 8 == 0) limit_hoisting();
       const auto word = [&](int chunk) { return values[(4 * tile + chunk) * kWarp]; };
       multiply_add(uint8_t{}, products, weights[0], word(0), word(1));
       multiply_add(uint8_t{}, products, weights[1], word(2), word(3));
@@ -253,14 +266,17 @@ void promote_keys(Call& call) {
   const Codes means = Codes::read(call, "means");
   Params params = {read_query_scales(call, means, "mean_scales")};
   const Codes keys = Codes::read(call, "keys");
-  if (keys.heads != means.heads || keys.dim != means.dim) throw WrongValue("keys: must have the heads and channels of means");
+  if (keys.heads != means.heads || keys.dim != means.dim)
+    throw WrongValue("keys: must have the heads and channels of means");
   params.keys = read_key_blocks(call, keys, "facts", "values");
   params.extremes = read_channels(call, "extremes", {keys.heads, 2, keys.dim});
   const Tensor references = call.tensor("references").dtype_is(DType::kFloat32);
   const int64_t blocks = references.columns(), pairs = ceil_div(blocks, 2);
   references.shape_is({keys.heads, blocks}).packed();
-  references.require(blocks <= kMaxBlocks && ceil_div(pairs, kBlockRows) == means.blocks, "must have two blocks for each row of means");
-  params.references = references.as<float>(), params.query_blocks = static_cast<int>(blocks), params.pairs = static_cast<int>(pairs);
+  references.require(blocks <= kMaxBlocks && ceil_div(pairs, kBlockRows) == means.blocks,
+                     "must have two blocks for each row of means");
+  params.references = references.as<float>(), params.query_blocks = static_cast<int>(blocks),
+  params.pairs = static_cast<int>(pairs);
   params.candidates = read_bits(call, "candidates", keys.heads, pairs, keys.blocks);
   const Tensor promoted = call.tensor("promoted").dtype_is(DType::kInt32);
   promoted.require(promoted.columns() >= 1 && promoted.columns() <= kMostPromoted, "must have room for 1 to 256 keys");
@@ -268,7 +284,8 @@ void promote_keys(Call& call) {
   params.budget = static_cast<int>(promoted.columns());
   read_tail(call, keys.heads, blocks, keys.dim, params.tail_weights, params.tail_values);
   with_dim(keys.dim, [&](auto dim) {
-    call.run(Launch<Params>{{"mma", "promote_keys"}, promote_kernel<dim()>, keys.heads * ceil_div(pairs, kPairs), kThreads, params});
+    call.run(Launch<Params>{
+        {"mma", "promote_keys"}, promote_kernel<dim()>, keys.heads * ceil_div(pairs, kPairs), kThreads, params});
   });
 }
 

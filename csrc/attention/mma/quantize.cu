@@ -23,16 +23,25 @@ void attention_statistics(Call& call) {
   float* const extremes = call.skip_none() ? nullptr : read_floats(call, "extremes", {heads, blocks, 2, dim});
   const float* const weights = call.skip_none() ? nullptr : read_floats(call, "weights", {heads, blocks, kBlockRows});
   with_tokens(call, heads, blocks, dim, [&](const Tokens& x, auto element, auto width) {
-    call.run(Launch<StatisticsParams>{{"mma", "attention_statistics"}, statistics_kernel<decltype(element), width()>, heads * blocks,
-                                      kQuantizeThreads / 2, {x, static_cast<int>(heads), static_cast<int>(blocks), means.as<float>(), extremes, weights}});
+    call.run(Launch<StatisticsParams>{
+        {"mma", "attention_statistics"},
+        statistics_kernel<decltype(element), width()>,
+        heads * blocks,
+        kQuantizeThreads / 2,
+        {x, static_cast<int>(heads), static_cast<int>(blocks), means.as<float>(), extremes, weights}});
   });
 }
 
 void quantize_rows(Call& call, const Codes& codes, RowParams params, const char* name) {
-  params.heads = static_cast<int>(codes.heads), params.blocks = static_cast<int>(codes.blocks), params.codes = codes.data;
+  params.heads = static_cast<int>(codes.heads), params.blocks = static_cast<int>(codes.blocks),
+  params.codes = codes.data;
   with_tokens(call, codes.heads, codes.blocks, codes.dim, [&](const Tokens& x, auto element, auto width) {
     params.x = x;
-    call.run(Launch<RowParams>{{"mma", name}, quantize_rows_kernel<decltype(element), width()>, codes.heads * codes.blocks, kQuantizeThreads, params});
+    call.run(Launch<RowParams>{{"mma", name},
+                               quantize_rows_kernel<decltype(element), width()>,
+                               codes.heads * codes.blocks,
+                               kQuantizeThreads,
+                               params});
   });
 }
 
@@ -56,8 +65,12 @@ void quantize_values(Call& call) {
   const Codes codes = Codes::read(call, "codes");
   const float* const extremes = read_channels(call, "extremes", {codes.heads, 2, codes.dim});
   with_tokens(call, codes.heads, codes.blocks, codes.dim, [&](const Tokens& x, auto element, auto width) {
-    call.run(Launch<ValueParams>{{"mma", "attention_values"}, quantize_values_kernel<decltype(element), width()>, codes.heads * codes.blocks,
-                                 2 * width(), {x, static_cast<int>(codes.heads), static_cast<int>(codes.blocks), codes.data, extremes}});
+    call.run(
+        Launch<ValueParams>{{"mma", "attention_values"},
+                            quantize_values_kernel<decltype(element), width()>,
+                            codes.heads * codes.blocks,
+                            2 * width(),
+                            {x, static_cast<int>(codes.heads), static_cast<int>(codes.blocks), codes.data, extremes}});
   });
 }
 

@@ -16,7 +16,10 @@ struct Place {
   int64_t index;  // among all blocks
 
   CK_DEVICE Place(const Tokens& x, int heads, int blocks)
-      : head(blockIdx.x % heads), block(blockIdx.x / heads), live(x.live_in(block)), index(int64_t{head} * blocks + block) {}
+      : head(blockIdx.x % heads),
+        block(blockIdx.x / heads),
+        live(x.live_in(block)),
+        index(int64_t{head} * blocks + block) {}
 
   // Zeros for a dead row, and past the last channel.
   template <class T>
@@ -29,8 +32,8 @@ struct Place {
 struct StatisticsParams {
   Tokens x;
   int heads, blocks;
-  float* means;     // (heads, blocks, dim)
-  float* extremes;  // (heads, blocks, 2, dim): the least value negated, and the largest. May be null.
+  float* means;          // (heads, blocks, dim)
+  float* extremes;       // (heads, blocks, 2, dim): the least value negated, and the largest. May be null.
   const float* weights;  // (heads, blocks, 64), for weighted sums in place of the means. May be null.
 };
 
@@ -50,7 +53,8 @@ __global__ void __launch_bounds__(kQuantizeThreads / 2) statistics_kernel(const 
     const Floats<kRun> row = rows[i].decode();
     const float weight = params.weights ? params.weights[place.index * kBlockRows + i * kParts + part] : 1.0f;
 #pragma unroll
-    for (int j = 0; j < kRun; ++j) sums[j] = fmaf(weight, row[j], sums[j]), lows[j] = fmaxf(lows[j], -row[j]), highs[j] = fmaxf(highs[j], row[j]);
+    for (int j = 0; j < kRun; ++j)
+      sums[j] = fmaf(weight, row[j], sums[j]), lows[j] = fmaxf(lows[j], -row[j]), highs[j] = fmaxf(highs[j], row[j]);
   }
   store_floats(&partials[0][part][channel], sums);
   store_floats(&partials[1][part][channel], lows);
@@ -75,9 +79,11 @@ __global__ void __launch_bounds__(kQuantizeThreads / 2) statistics_kernel(const 
 template <int N>
 CK_DEVICE void rotate_in_quad(Floats<N>& x) {
   const float own_sign = threadIdx.x % 4 == 3 ? -1.0f : 1.0f;
-  x = make_floats<N>([&](int i) { return (i & i >> 1 & 1) ^ (i >> 2 & i >> 3 & 1) ^ (i >> 4 & i >> 5 & 1) ? -x[i] : x[i]; });
+  x = make_floats<N>(
+      [&](int i) { return (i & i >> 1 & 1) ^ (i >> 2 & i >> 3 & 1) ^ (i >> 4 & i >> 5 & 1) ? -x[i] : x[i]; });
 #pragma unroll
-  for (int bit = 1; bit < N; bit *= 2) x = make_floats<N>([&](int i) { return i & bit ? x[i ^ bit] - x[i] : x[i] + x[i ^ bit]; });
+  for (int bit = 1; bit < N; bit *= 2)
+    x = make_floats<N>([&](int i) { return i & bit ? x[i ^ bit] - x[i] : x[i] + x[i ^ bit]; });
   x = make_floats<N>([&](int i) { return x[i] * own_sign; });
 #pragma unroll
   for (int bit = 1; bit < 4; bit *= 2) {
@@ -122,7 +128,8 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_rows_kernel(const R
     if (threadIdx.x % 8 == 0) peaks[threadIdx.x / kWarp][scale_group(row)] = peak;
     __syncthreads();
 #pragma unroll
-    for (int warp = 0; warp < kQuantizeThreads / kWarp; ++warp) peak = MaxMagnitude{}(peak, peaks[warp][scale_group(row)]);
+    for (int warp = 0; warp < kQuantizeThreads / kWarp; ++warp)
+      peak = MaxMagnitude{}(peak, peaks[warp][scale_group(row)]);
     BlockFacts& facts = params.facts[place.index];
     if (threadIdx.x < kWarp && threadIdx.x % 8 == 0) facts.scales[scale_group(row)] = peak / 127.0f;
     if (threadIdx.x == 0) *reinterpret_cast<int4*>(&facts.live) = make_int4(place.live, place.block * kBlockRows, 0, 0);
@@ -155,7 +162,8 @@ struct ValueParams {
 template <class T, int kDim>
 __global__ void __launch_bounds__(2 * kDim) quantize_values_kernel(const ValueParams params) {
   const Place place(params.x, params.heads, params.blocks);
-  const int in_quad = threadIdx.x % 4, channel = threadIdx.x / 4 % (kDim / kRun) * kRun, chunk = threadIdx.x / (kDim / 2);
+  const int in_quad = threadIdx.x % 4, channel = threadIdx.x / 4 % (kDim / kRun) * kRun,
+            chunk = threadIdx.x / (kDim / 2);
   Pack<T, kRun> keys[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) keys[i] = place.load<T>(params.x, key_at(chunk * kChunkBytes + 4 * in_quad + i), channel);

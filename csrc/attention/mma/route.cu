@@ -1,5 +1,5 @@
-// Sol-Attn's choice of the blocks that are computed exactly, and the weights of the others: see ops/attention/sol_eager.py.
-// A warp takes a block of queries, and a thread block a pair of them.
+// Sol-Attn's choice of the blocks that are computed exactly, and the weights of the others: see
+// ops/attention/sol_eager.py. A warp takes a block of queries, and a thread block a pair of them.
 #include "attention/arguments.h"
 #include "attention/softmax.cuh"
 #include "core/reduce.cuh"
@@ -21,7 +21,7 @@ struct Params {
   const float *query_means, *variances;
   const BlockFacts* facts;
   float scale, tau;
-  int top_count;  // negative for the threshold
+  int top_count;                          // negative for the threshold
   Range sink_blocks, sink_queries, band;  // the band of block 0
   uint32_t* chosen;
   float2* tail_weights;
@@ -43,15 +43,21 @@ CK_DEVICE uint32_t rank_of(float x) {
 class Row {
  public:
   CK_DEVICE Row(const Params& params, int head, int block)
-      : params_(params), head_(head), block_(block), index_(int64_t{head} * params.query_blocks + block),
-        scores_(params.scores + index_ * params.row_stride), words_((params.key_blocks + 31) / 32) {}
+      : params_(params),
+        head_(head),
+        block_(block),
+        index_(int64_t{head} * params.query_blocks + block),
+        scores_(params.scores + index_ * params.row_stride),
+        words_((params.key_blocks + 31) / 32) {}
 
   CK_DEVICE void choose() const {
     const uint32_t least_rank = params_.top_count < 0 ? rank_of(threshold()) + 1 : least_of_the_best();
     for (int word = 0; word < words_; ++word) {
       const int j = 32 * word + lane();
-      const bool is_forced = params_.sink_blocks.has(j) || params_.sink_queries.has(block_) || params_.band.has(j - block_);
-      const bool is_exact = j < params_.key_blocks && (is_forced || (params_.top_count != 0 && rank_of(score(j)) >= least_rank));
+      const bool is_forced =
+          params_.sink_blocks.has(j) || params_.sink_queries.has(block_) || params_.band.has(j - block_);
+      const bool is_exact =
+          j < params_.key_blocks && (is_forced || (params_.top_count != 0 && rank_of(score(j)) >= least_rank));
       const uint32_t bits = __ballot_sync(0xffffffffu, is_exact);
       if (lane() == 0) params_.chosen[index_ * words_ + word] = bits;
     }
@@ -75,7 +81,8 @@ class Row {
   CK_DEVICE void weigh_tail() const {
     const auto is_tail = [&](int j) { return !is_exact(index_, j) && (!params_.candidates || is_exact(partner(), j)); };
     float top = -FLT_MAX, total = 0.0f;
-    for (int j = lane(); j < params_.key_blocks; j += kWarp) top = is_tail(j) ? fmaxf(top, __fmul_rn(score(j), kLog2E)) : top;
+    for (int j = lane(); j < params_.key_blocks; j += kWarp)
+      top = is_tail(j) ? fmaxf(top, __fmul_rn(score(j), kLog2E)) : top;
     top = reduce_lanes(top, kWarp, Larger{});
     for (int j = lane(); j < params_.key_blocks; j += kWarp) {
       const auto live = static_cast<float>(params_.facts[int64_t{head_} * params_.key_blocks + j].live);
@@ -112,7 +119,8 @@ class Row {
     uint32_t found = 0;
     for (uint32_t bit = 1u << 31; bit != 0; bit /= 2) {
       float count = 0.0f;
-      for (int j = lane(); j < params_.key_blocks; j += kWarp) count += !params_.sink_blocks.has(j) && rank_of(score(j)) >= (found | bit);
+      for (int j = lane(); j < params_.key_blocks; j += kWarp)
+        count += !params_.sink_blocks.has(j) && rank_of(score(j)) >= (found | bit);
       if (reduce_lanes(count, kWarp, Sum{}) >= params_.top_count) found |= bit;
     }
     return found;

@@ -40,9 +40,10 @@ class Barrier {
 
   // A multiple of 16 bytes, between addresses that are such multiples.
   CK_DEVICE void copy(uint32_t target, const void* source, uint32_t bytes) const {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
-                 "l"(source), "r"(bytes), "r"(address_)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+        "l"(source), "r"(bytes), "r"(address_)
+        : "memory");
   }
 
   // The map's box at that place. What lies past the matrix reads as zero, and its bytes count too.

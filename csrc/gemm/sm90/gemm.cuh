@@ -94,7 +94,8 @@ CK_DEVICE void consume(const Params<Tile>& params, Ring<Tile> ring, typename Til
     hold(sums[0]);
 #pragma unroll 1
     for (int byte = 0; byte < params.depth_bytes; byte += kBoxBytes, ring.advance()) {
-      const uint64_t a = describe_swizzled(ring.a() + group * kGroupRows * kBoxBytes), b = describe_swizzled(ring.weight());
+      const uint64_t a = describe_swizzled(ring.a() + group * kGroupRows * kBoxBytes),
+                     b = describe_swizzled(ring.weight());
       ring.wait_until_filled();
       begin_products();
 #pragma unroll
