@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import microseconds
+from measuring import microseconds
 from torch import Tensor
 
 from comfy_kitchen.tensor import QuantizedTensor

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import microseconds
+from measuring import microseconds
 
 from comfy_kitchen.ops import gemm
 from comfy_kitchen.runtime import devices

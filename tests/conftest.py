@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import GPU_BACKEND, Target
+from support import GPU_BACKEND, Target, as_card
 
 import comfy_kitchen as ck
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.selector import selection
 
 settings.register_profile(
@@ -34,17 +35,31 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        pytest.param(Target("cpu", "eager"), id="cpu"),
-        pytest.param(Target("cuda", "eager"), id="gpu-eager", marks=pytest.mark.gpu),
-        pytest.param(Target("cuda", GPU_BACKEND), id="native", marks=pytest.mark.gpu),
-    ],
-)
+TARGETS = [
+    pytest.param(Target("cpu", "eager"), id="cpu"),
+    pytest.param(Target("cuda", "eager"), id="gpu-eager", marks=pytest.mark.gpu),
+    pytest.param(Target("cuda", GPU_BACKEND), id="native", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(scope="session", params=TARGETS)
 def target(request):
     """One list of cases runs on every device and backend."""
     return request.param
+
+
+@pytest.fixture(params=[*TARGETS, pytest.param(86, id="native-86", marks=pytest.mark.gpu)])
+def tiered(request):
+    """As `target`, for the ops that need matrix units. Hopper also runs the kernels that RTX cards get."""
+    if request.param != 86:
+        if request.param.is_native and not ck.int8_attention_is_available():
+            pytest.skip("this card has no matrix kernels")
+        yield request.param
+        return
+    if devices.card(torch.device("cuda", 0)).tier != "sm90":
+        pytest.skip("the native target is that tier already")
+    with as_card(86):
+        yield Target("cuda", GPU_BACKEND)
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,23 @@ def test_each_op_is_one_graph(name):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_attention_is_one_graph_and_has_no_gradient(device):
+    def attend(q, k, v, mask):
+        packed = ck.prequantize_int8_attention(q, k, v)
+        dense = ck.int8_attention(q, k, v, 0.1), ck.int8_attention_from_prequantized(packed)
+        sparse = ck.sol_attn(q, k, v, sink_blocks=[0, 1], key_bias=mask, token_aug=64)
+        return *dense, sparse, ck.vsa2_attn(q, k, v, q, [3, 9, 11], 3, 1)
+
+    q, k, v = torch.randn(3, 1, 2, 300, 40, device=device, dtype=torch.float16).transpose(2, 3)
+    arguments = q.requires_grad_(), k, v, torch.rand(300, device=device) > 0.2
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for got, want in zip(compiled(*arguments), attend(*arguments), strict=True):
+        assert_same_bits(got, want)
+        assert got.is_contiguous()
+        assert not want.requires_grad
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_inductor_sees_the_real_dtypes_strides_and_writes(device):
     def block(x, modulation, qkv, table, weight, scale):
         y = ck.adaln(x.transpose(0, 1), modulation, modulation) * 2

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli import plain
@@ -56,19 +57,31 @@ ARGUMENTS: dict[str, Callable[[Workload], tuple[Any, ...]]] = {
 }
 
 
+def _heads(work: Workload) -> tuple[Tensor, ...]:
+    return tuple(_tokens(work).unflatten(-1, (-1, HEAD_WIDTH)) for _ in range(3))
+
+
+ATTENTIONS = ("int8_attention", "sol_attn")
+
+
 def _bytes_in(values: Any) -> int:
     values = values if isinstance(values, tuple) else (values,)
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
 def _measure(name: str, work: Workload, bandwidth: float) -> dict[str, Any]:
-    """A linear layer is the first of the MLP. It is bound by arithmetic, so it gets no share of the bandwidth."""
+    """A linear layer is the MLP's first. It and attention are bound by arithmetic, so get no share of the bandwidth."""
     theirs: Callable[[], object]
     if name in ARGUMENTS:
         arguments = ARGUMENTS[name](work)
         theirs = partial(getattr(plain, name), *arguments)
+    elif name in ATTENTIONS:
+        by_token = _heads(work)
+        by_head = [x.transpose(1, 2) for x in by_token]
+        arguments = by_token if name == "sol_attn" else tuple(by_head)
+        theirs = partial(functional.scaled_dot_product_attention, *by_head)
     else:
-        x, weight = _tokens(work), work.randn(4 * work.shape.width, work.shape.width, std=0.02)
+        x, weight = _tokens(work), work.randn(work.shape.mlp_width, work.shape.width, std=0.02)
         arguments, theirs = (x, *Layer.of(weight, name).weight), partial(Layer.of(weight), plain, x)
     ours = partial(getattr(ck, name), *arguments)
     moved = _bytes_in(arguments) + _bytes_in(ours())
@@ -84,7 +97,7 @@ def _measure(name: str, work: Workload, bandwidth: float) -> dict[str, Any]:
 
 
 def _matching_ops(text: str) -> list[str]:
-    known = [*ARGUMENTS, *FORMATS.values()]
+    known = [*ARGUMENTS, *FORMATS.values(), *ATTENTIONS]
     names = [name for name in known if text.strip().lower().replace("-", "_") in name]
     if not names:
         raise argparse.ArgumentTypeError(f"no op's name contains {text!r}; there are {', '.join(known)}")

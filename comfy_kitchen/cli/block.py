@@ -15,17 +15,18 @@ from comfy_kitchen.cli.workload import HEAD_WIDTH, Workload
 
 @dataclass(frozen=True)
 class Block:
-    """Flux's sizes, modulation, QK norm and RoPE. Each branch is also normalized before its gate, as in Z-Image."""
+    """Modulation, QK norm and RoPE as in Flux and Wan. Each branch is normalized before its gate, as in Z-Image."""
 
     layers: dict[str, Layer]
     head_norms: Tensor
     branch_norms: Tensor
     modulation: Tensor
     table: Tensor
+    attention: str | None = None  # one of the library's ops, in place of torch's
 
     @staticmethod
     def random(workload: Workload) -> Block:
-        width = workload.shape.width
+        width, mlp_width = workload.shape.width, workload.shape.mlp_width
 
         def layer(outputs: int, inputs: int) -> Layer:
             return Layer.of(workload.randn(outputs, inputs, std=inputs**-0.5))
@@ -34,8 +35,8 @@ class Block:
             layers={
                 "qkv": layer(3 * width, width),
                 "projection": layer(width, width),
-                "up": layer(4 * width, width),
-                "down": layer(width, 4 * width),
+                "up": layer(mlp_width, width),
+                "down": layer(width, mlp_width),
             },
             head_norms=workload.randn(2, HEAD_WIDTH, mean=1, std=0.1),
             branch_norms=workload.randn(2, width, mean=1, std=0.1),
@@ -62,8 +63,12 @@ class Block:
     def _attend(self, ops: Any, x: Tensor) -> Tensor:
         q, k, v = self.layers["qkv"](ops, x).unflatten(-1, (3, -1, HEAD_WIDTH)).unbind(2)
         q, k = ops.rms_rope(q, k, self.table, *self.head_norms)
-        mixed = functional.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-        return self.layers["projection"](ops, mixed.transpose(1, 2).flatten(2))
+        if self.attention == "sol_attn":
+            mixed = ops.sol_attn(q, k, v)
+        else:
+            attend = ops.int8_attention if self.attention else functional.scaled_dot_product_attention
+            mixed = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        return self.layers["projection"](ops, mixed.flatten(2))
 
     def _mlp(self, ops: Any, x: Tensor) -> Tensor:
         return self.layers["down"](ops, self.layers["up"](ops, x), after_gelu=True)

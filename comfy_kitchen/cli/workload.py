@@ -7,21 +7,24 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 HEAD_WIDTH = 128
+_ALIKE_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class Shape:
     tokens: int
     heads: int
+    mlp_width: int
 
     @property
     def width(self) -> int:
         return self.heads * HEAD_WIDTH
 
 
-SHAPES = {"small": Shape(256, 4), "flux": Shape(4608, 24), "wan": Shape(32760, 40)}
+SHAPES = {"small": Shape(256, 4, 2048), "flux": Shape(4608, 24, 12288), "wan": Shape(32760, 40, 13824)}
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -65,6 +68,13 @@ class Workload:
 
     def randn(self, *shape: int, std: float = 1.0, mean: float = 0.0) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(mean, std, generator=self._generator)
+
+    def picture(self) -> Tensor:
+        """Tokens (1, tokens, width) that are like their neighbours, as in an image. Sparse attention relies on that."""
+        tokens, width = self.shape.tokens, self.shape.width
+        knots = self.randn(1, width, tokens // _ALIKE_TOKENS + 2).float()
+        smooth = functional.interpolate(knots, tokens, mode="linear", align_corners=True).mT
+        return self.randn(1, tokens, width, std=0.5).add_(smooth)
 
     def rope_table(self) -> Tensor:
         """For tensors shaped (1, tokens, heads, HEAD_WIDTH)."""

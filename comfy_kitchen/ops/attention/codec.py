@@ -30,7 +30,7 @@ def _rotated(x: Tensor) -> Tensor:
 
 def _to_tiles(codes: Tensor) -> Tensor:
     """(blocks, rows, bytes) as tiles of 8 rows by 16 bytes."""
-    return codes.unflatten(2, (-1, 16)).unflatten(1, (-1, 8)).transpose(2, 3).reshape(len(codes), BLOCK, -1)
+    return codes.reshape(len(codes), codes.shape[1] // 8, 8, -1, 16).transpose(2, 3).reshape(len(codes), BLOCK, -1)
 
 
 def _from_tiles(tiles: Tensor, rows: int) -> Tensor:
@@ -82,5 +82,5 @@ def encode_values(v: Tensor, codes: Tensor, extremes: Tensor) -> None:
 
 def decode_values(codes: Tensor, extremes: Tensor) -> Tensor:
     by_lane, (below, above) = _from_tiles(codes.view(torch.uint8), codes.shape[2]), extremes
-    steps = by_lane.unflatten(2, (-1, 4, 2, 2)).transpose(3, 4).flatten(2).mT.flatten(0, 1)
-    return steps * ((above + below) / 255) - below
+    steps: Tensor = by_lane.unflatten(2, (-1, 4, 2, 2)).transpose(3, 4).flatten(2).mT.flatten(0, 1)
+    return steps.mul((above + below) / 255).sub_(below)

@@ -35,7 +35,7 @@ def _in_blocks(x: Tensor, block_len: Tensor | None) -> tuple[Tensor, Tensor]:
 
 def pair_up(members: Tensor) -> Tensor:
     """(blocks, ...) as (pairs, 2, ...). A last odd block is its own partner."""
-    return (torch.cat([members, members[-1:]]) if len(members) % 2 else members).unflatten(0, (-1, 2))
+    return torch.unflatten(torch.cat([members, members[-1:]]) if len(members) % 2 else members, 0, (-1, 2))
 
 
 class _Head:

@@ -48,7 +48,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, thw: Any, text_
     check_qkv(q, k, v)
     require_shape("k", k, q.shape)
     is_triple = isinstance(thw, Sequence) and len(thw) == 3
-    if not (is_triple and all(isinstance(extent, numbers.Integral) and extent > 0 for extent in thw)):
+    if not (is_triple and all(isinstance(extent, numbers.Integral) and int(extent) > 0 for extent in thw)):
         raise Refusal("thw", f"must be three positive ints, not {thw!r}")
     if text_len < 0 or text_len + math.prod(thw) != q.shape[1]:
         raise Refusal("text_len", f"{text_len} and a video of {tuple(thw)} do not make the {q.shape[1]} tokens of q")

@@ -157,6 +157,7 @@ void route_blocks(Call& call) {
   given.require(scores.strides[0] >= blocks, "rows must not overlap");
   Params params = {given.as<float>(), scores.strides[0], static_cast<int>(rows), static_cast<int>(blocks)};
   const Tensor means = call.tensor("query_means").dtype_is(DType::kFloat32).has_rows();
+  means.require(means.columns() >= 1 && means.columns() <= 256, "must have 1 to 256 channels");
   params.query_means = means.shape_is({heads, rows, means.columns()}).packed().as<float>();
   params.dim = static_cast<int>(means.columns());
   params.variances = read_floats(call, "variances", {heads, params.dim});

@@ -1,4 +1,4 @@
-"""Device time of a call. It imports nothing of the library, so that it also times other implementations."""
+"""Time and error of a call. This imports nothing of the library, so that it also measures other implementations."""
 
 from __future__ import annotations
 
@@ -24,3 +24,11 @@ def microseconds(call: Callable[[], object], repeats: int = 7) -> float:
         end.record()
     torch.cuda.synchronize()
     return 1e3 * float(statistics.median(start.elapsed_time(end) for start, end in events))
+
+
+def attention_error(got: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> float:
+    """Against float64, on at most 512 rows of 4 heads. All are (batch, tokens, heads, channels)."""
+    rows = torch.linspace(0, q.shape[1] - 1, min(512, q.shape[1]), device=q.device).long()
+    got, q, k, v = (x[:, :, :4].transpose(1, 2).double() for x in (got[:, rows], q[:, rows], k, v))
+    want = (q @ k.mT * q.shape[3] ** -0.5).softmax(3) @ v
+    return float((got - want).norm() / want.norm())
