@@ -31,9 +31,9 @@ def tokens(name):
 
 TAIL = {"tail_weights": floats(2, 4, 2), "tail_values": floats(2, 4, 64)}
 EXTREMES = {"extremes": floats(2, 2, 64)}
+CODED = {"queries": codes(4), "query_scales": floats(2, 4, 64)}
+FLOATING = {"queries": tokens("x")["x"], "factor": 1.0, "blocks": 4, "heads": 2}
 PROBLEM = {
-    "queries": codes(4),
-    "query_scales": floats(2, 4, 64),
     **key_blocks(5),
     **EXTREMES,
     **tokens("out"),
@@ -48,10 +48,12 @@ PROBLEM = {
 VALID = {
     "attention_statistics": {
         "means": floats(2, 4, 64),
-        "extremes": floats(2, 4, 2, 64),
+        "block_extremes": floats(2, 4, 128),
         "weights": floats(2, 4, 64),
         **tokens("x"),
     },
+    "centre_keys": {"means": floats(2, 4, 64), "centres": floats(2, 64), "variances": floats(2, 64)},
+    "span_values": {"block_extremes": floats(2, 4, 128), **EXTREMES},
     "quantize_queries": {
         "codes": codes(4),
         "scales": floats(2, 4, 64),
@@ -76,8 +78,8 @@ VALID = {
         "references": floats(2, 4),
     },
     "promote_keys": {
-        "means": codes(1),
-        "mean_scales": floats(2, 1, 64),
+        "query_means": floats(2, 4, 64),
+        "scale": 1.0,
         **key_blocks(5),
         **EXTREMES,
         "references": floats(2, 4),
@@ -86,24 +88,26 @@ VALID = {
         **TAIL,
     },
     "gather_keys": {**key_blocks(5), **key_blocks(2, "extra_"), "listed": words(2, 2, 64)},
-    "attend": PROBLEM,
-    "hopper_attend": {"multiprocessors": 132, **PROBLEM},
+    "attend": {**CODED, **PROBLEM},
+    "attend from floats": {**FLOATING, **PROBLEM},
+    "hopper_attend": {"multiprocessors": 132, **CODED, **PROBLEM},
+    "hopper_attend from floats": {"multiprocessors": 132, **FLOATING, **PROBLEM},
 }
 OPERANDS = [(binding, name) for binding, call in VALID.items() for name in call if torch.is_tensor(call[name])]
 
 
 def plan(kernels, binding, **changes):
-    if not hasattr(kernels, binding):
+    if not hasattr(kernels, name := binding.split()[0]):
         pytest.skip("not in this build")
     arguments = {**VALID[binding], **changes}.values()
-    return kernels.plan(binding, *(on_gpu(item) if torch.is_tensor(item) else item for item in arguments))
+    return kernels.plan(name, *(on_gpu(item) if torch.is_tensor(item) else item for item in arguments))
 
 
 @pytest.mark.parametrize("binding", VALID)
 def test_a_valid_call_lacks_only_a_gpu(kernels, binding):
     assert plan(kernels, binding)[0] == ("sm90" if "hopper" in binding else "mma")
     with pytest.raises(ValueError, match="device must be a GPU"):
-        getattr(kernels, binding)(*VALID[binding].values())
+        getattr(kernels, binding.split()[0])(*VALID[binding].values())
 
 
 @pytest.mark.parametrize(("binding", "name"), OPERANDS)
@@ -146,6 +150,9 @@ def test_an_operand_that_is_too_small_or_empty_is_refused(kernels, binding, name
         ("quantize_queries", "factor", [math.inf]),
         ("promote_keys", "promoted", [words(2, 2, 320)]),
         ("attend", "first_head", [-1, 1]),
+        ("attend from floats", "blocks", [0, 2**24 + 1]),
+        ("attend from floats", "heads", [0, 2**30]),
+        ("attend from floats", "factor", [math.nan]),
         ("hopper_attend", "multiprocessors", [0]),
     ],
 )
@@ -155,7 +162,7 @@ def test_values_out_of_range(kernels, binding, name, values):
             plan(kernels, binding, **{name: bad})
 
 
-@pytest.mark.parametrize("binding", VALID)
+@pytest.mark.parametrize("binding", [name for name in VALID if "floats" not in name])
 def test_more_blocks_than_the_indices_hold(kernels, binding):
     name, good = next(item for item in VALID[binding].items() if torch.is_tensor(item[1]))
     huge = torch.empty(2, 2**24 + 1, *good.shape[2:], dtype=good.dtype, device="meta")

@@ -100,6 +100,11 @@ def test_keys_with_a_large_common_offset(tiered):
     assert error(in_two_steps(tiered, q, k, v), dense(q, k, v)) < 0.02
 
 
+def test_rounding_the_values_has_no_bias_that_long_rows_would_show(tiered):
+    q, k, v = qkv(tiered, 8, 40_000, 64)
+    assert error(in_two_steps(tiered, q, k, v), dense(q, k, v)) < 0.02
+
+
 def test_a_pretrained_vision_transformer(tiered):
     """q, k and v of facebook/dinov2-small (Apache-2.0), saved by `examples/dinov2.py --capture`."""
     saved = pytest.importorskip("safetensors.torch").load_file(HERE / "data" / "dinov2_attention.safetensors")

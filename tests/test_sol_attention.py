@@ -71,6 +71,12 @@ def test_key_bias(tiered, shape):
         check(tiered, *qkv(tiered, batch=2), key_bias=given_bias, sink_blocks=[0, 2])
 
 
+@pytest.mark.parametrize("sinks", [254, 255, 256, 301])
+def test_more_exact_blocks_than_the_kernels_list_at_once(tiered, sinks):
+    q, k, v = with_needles(*qkv(tiered, 70, 64, 330 * 64))
+    check(tiered, q, k, v, 0.03, tau=math.inf, sink_blocks=[0, sinks], token_aug=128)
+
+
 def test_a_row_without_any_weight_gives_zeros(tiered):
     q, k, v = qkv(tiered)
     assert not attend(tiered, q, k, v, key_bias=q.new_zeros(1000, dtype=torch.bool), tail=False).any()

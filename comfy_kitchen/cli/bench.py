@@ -77,9 +77,9 @@ def _measure(name: str, work: Workload, bandwidth: float) -> dict[str, Any]:
         theirs = partial(getattr(plain, name), *arguments)
     elif name in ATTENTIONS:
         by_token = _heads(work)
-        by_head = [x.transpose(1, 2) for x in by_token]
-        arguments = by_token if name == "sol_attn" else tuple(by_head)
-        theirs = partial(functional.scaled_dot_product_attention, *by_head)
+        q, k, v = (x.transpose(1, 2) for x in by_token)
+        arguments = by_token if name == "sol_attn" else (q, k, v)
+        theirs = partial(functional.scaled_dot_product_attention, q, k, v)
     else:
         x, weight = _tokens(work), work.randn(work.shape.mlp_width, work.shape.width, std=0.02)
         arguments, theirs = (x, *Layer.of(weight, name).weight), partial(Layer.of(weight), plain, x)

@@ -9,7 +9,7 @@ namespace ck::attention {
 
 // Positions are counted in 32 bits, with room to spare.
 constexpr int64_t kMaxBlocks = 1 << 24;
-constexpr int kFactWords = sizeof(BlockFacts) / 4, kRunChannels = 8;
+constexpr int kFactWords = sizeof(BlockFacts) / 4;
 
 inline Tensor read_packed(Call& call, const char* name, DType dtype, std::initializer_list<int64_t> shape) {
   return call.tensor(name).dtype_is(dtype).shape_is(shape).packed().aligned(16);
@@ -29,14 +29,32 @@ struct Codes {
   uint8_t* data;
   int64_t heads, blocks, dim;
 
-  static Codes read(Call& call, const char* name) {
-    const Tensor codes = call.tensor(name).dtype_is(DType::kInt8);
+  static Codes read(Call& call, const char* name) { return of(call.tensor(name)); }
+
+  static Codes of(const Tensor& codes) {
+    codes.dtype_is(DType::kInt8);
     const int64_t dim = codes.extent(0), blocks = codes.extent(2), heads = codes.extent(3);
     codes.require(codes.rank == 4 && codes.extent(1) == kBlockRows && (dim == 64 || dim == 128 || dim == 256),
                   "must be heads x blocks x 64 rows x 64, 128 or 256 channels");
     codes.require(heads >= 1 && blocks >= 1, "must have at least one head and one block");
     codes.require(blocks <= kMaxBlocks && heads <= INT32_MAX / blocks, "has more blocks than 32-bit indices hold");
     return {codes.packed().aligned(16).as<uint8_t>(), heads, blocks, dim};
+  }
+};
+
+// float32 (heads, blocks, `per_channel` times 64 or 128 or 256).
+struct BlockStatistics {
+  float* data;
+  int64_t heads, blocks, dim;
+
+  static BlockStatistics read(Call& call, const char* name, int per_channel) {
+    const Tensor x = call.tensor(name).dtype_is(DType::kFloat32).packed().aligned(16);
+    const int64_t heads = x.extent(2), blocks = x.extent(1), dim = x.columns() / per_channel;
+    x.require(x.rank == 3 && x.numel() == heads * blocks * dim * per_channel && x.numel() > 0 &&
+                  (dim == 64 || dim == 128 || dim == 256),
+              "must be heads x blocks x the statistics of 64, 128 or 256 channels");
+    x.require(blocks <= kMaxBlocks && heads <= INT32_MAX / blocks, "has more blocks than 32-bit indices hold");
+    return {x.as<float>(), heads, blocks, dim};
   }
 };
 
@@ -82,13 +100,17 @@ inline void read_tail(Call& call, int64_t heads, int64_t blocks, int64_t dim, fl
   }
 }
 
+inline void require_runs(const Tensor& x) {
+  x.require(x.columns() % kRun == 0 && x.stride(0) == 1 && x.rows_aligned(kRun),
+            "the channels must be contiguous, in whole, aligned runs of 8");
+}
+
 // Reads order and live, either of which may be None.
 inline Tokens read_tokens(Call& call, const Tensor& x, int64_t blocks, int64_t dim) {
   x.floats().require(x.rank == 4 && x.numel() > 0, "must be batch x heads x tokens x channels, each at least 1");
   x.require(x.extent(1) <= kMaxBlocks * kBlockRows && x.extent(3) * x.extent(2) <= INT32_MAX, "is too large");
   x.require(x.columns() <= dim, "has more channels than the codes");
-  x.require(x.columns() % kRunChannels == 0 && x.stride(0) == 1 && x.rows_aligned(kRunChannels),
-            "the channels must be contiguous, in whole, aligned runs of 8");
+  require_runs(x);
   const auto tokens = static_cast<int>(x.extent(1));
   Tokens read{x.data,
               x.stride(3),

@@ -11,6 +11,7 @@
 namespace ck::attention {
 
 constexpr int kBlockRows = 64, kChunkBytes = 16, kTileBytes = 8 * kChunkBytes;
+constexpr int kRun = 8;  // channels of a float tensor that move together
 constexpr float kLog2E = 1.442695041f;
 
 template <int kDim>

@@ -4,6 +4,7 @@
 // already. Dense attention is the case in which all blocks are chosen and there is nothing else.
 #pragma once
 
+#include "attention/quad_row.cuh"
 #include "attention/softmax.cuh"
 
 namespace ck::attention {
@@ -17,10 +18,12 @@ struct Bias {
 };
 
 struct Problem {
-  QueryBlocks queries;
+  QueryBlocks queries;  // without codes, the kernel makes them from the next two
+  Tokens float_queries;
+  float factor;
   KeyBlocks keys;
   const float* extremes;
-  int first_head;          // of `out` and `bias`; every other tensor starts there
+  int first_head;          // of the float tensors and `bias`; every other tensor starts there
   int group;               // of query heads that share their keys
   const uint32_t* chosen;  // (heads, query blocks, words). Null for all.
   Bias bias;
@@ -33,7 +36,7 @@ struct Problem {
   float2* tail_weights;  // (heads, query blocks): an exponent, and the weights' sum over 2 to that. May be null.
   float* tail_values;    // (heads, query blocks, dim): their weighted sum, likewise
   Tokens out;
-  DType out_dtype;
+  DType dtype;  // of the float tensors
 
   // All blocks of queries in a head then meet the same keys, and can share their copies.
   bool is_dense() const { return !chosen && !extra.count; }
@@ -52,49 +55,52 @@ struct Source {
   }
 };
 
-// The blocks of keys that one block of queries meets, in order. A whole warp makes one.
-class alignas(16) Itinerary {
+// The blocks of keys that one block of queries meets, in order, and so many at a time. It lies in shared memory.
+class Itinerary {
  public:
-  int chosen_count;
+  static constexpr int kWindow = 256;
 
-  CK_DEVICE Itinerary(const Problem& problem, int head, int block)
-      : chosen_count(problem.keys.count), first_key_block_(problem.first_key_block(head)) {
-    if (!problem.chosen) return;
-    const uint32_t* const words = words_of(problem, head, block);
-    chosen_count = 0;
+  // Four warps list the window that starts at `first_visit`, and learn how many blocks are chosen in all.
+  CK_DEVICE int list(const Problem& problem, int head, int block, int first_visit) {
+    head = opaque(head), block = opaque(block);
+    const int thread = opaque(threadIdx.x), lane = thread % kWarp, own_bit = thread / kWarp * 8;
+    const int words = (problem.keys.count + 31) / 32;
+    const int64_t first_word = int64_t{head * problem.queries.count + block} * words;
+    const int first_block = problem.first_key_block(head);
+    int chosen = 0;
 #pragma unroll 1
-    for (int first = threadIdx.x % kWarp * 32; first < problem.keys.count; first += 32 * kWarp) {
-      chosen_count += __popc(words[first / 32] << max(0, first + 32 - problem.keys.count));
-    }
-    for (int distance = 1; distance < kWarp; distance *= 2)
-      chosen_count += __shfl_xor_sync(0xffffffffu, chosen_count, distance);
-  }
-
-  // For each `visit` from 0 on: an index among all blocks of keys, or all extra ones.
-  CK_DEVICE int next(const Problem& problem, int head, int block, int visit) {
-    if (visit >= chosen_count) {
-      return head * problem.extra_head_stride + block / 2 * problem.extra_pair_stride + (visit - chosen_count);
-    }
-    if (!problem.chosen) return first_key_block_ + visit;
+    for (int start = 0; start < words; start += kWarp) {
+      const int word = start + lane, spare = max(0, 32 * (word + 1) - problem.keys.count);
+      const uint32_t bits =
+          word >= words ? 0 : (problem.chosen ? problem.chosen[first_word + word] : ~0u) & ~0u >> spare;
+      int through = __popc(bits);
+#pragma unroll
+      for (int distance = 1; distance < kWarp; distance *= 2) {
+        const int before = __shfl_up_sync(0xffffffffu, through, distance);
+        if (lane >= distance) through += before;
+      }
+      uint32_t place = chosen + through - __popc(bits >> own_bit) - first_visit;
 #pragma unroll 1
-    while (bits_ == 0) bits_ = words_of(problem, head, block)[++word_];
-    const int bit = __ffs(bits_) - 1;
-    bits_ &= bits_ - 1;
-    return first_key_block_ + 32 * word_ + bit;
+      for (uint32_t own = bits & 0xffu << own_bit; own != 0; own &= own - 1, ++place) {
+        if (place < kWindow) blocks_[place] = first_block + 32 * word + __ffs(own) - 1;
+      }
+      chosen += __shfl_sync(0xffffffffu, through, kWarp - 1);
+    }
+    const int first_extra = head * problem.extra_head_stride + block / 2 * problem.extra_pair_stride;
+#pragma unroll
+    for (int first = 0; first < kWindow; first += 4 * kWarp) {
+      const int extra = first_visit + first + thread - chosen;
+      if (extra >= 0 && extra < problem.extra.count) blocks_[first + thread] = first_extra + extra;
+    }
+    __syncthreads();
+    return chosen;
   }
 
-  template <int kDim>
-  CK_DEVICE Source<kDim> locate(const Problem& problem, int visit, uint32_t index) const {
-    return Source<kDim>::of(visit >= chosen_count ? problem.extra : problem.keys, index);
-  }
+  // An index among all blocks of keys, or all extra ones.
+  CK_DEVICE int at(uint32_t visit) const { return blocks_[visit % kWindow]; }
 
  private:
-  static CK_DEVICE const uint32_t* words_of(const Problem& problem, int head, int block) {
-    return problem.chosen + int64_t{head * problem.queries.count + block} * ((problem.keys.count + 31) / 32);
-  }
-
-  int first_key_block_, word_ = -1;
-  uint32_t bits_ = 0;
+  int blocks_[kWindow];
 };
 
 // What a lane needs to know of a block of keys.
@@ -109,46 +115,63 @@ struct Visit {
 };
 
 // A warp's 16 queries.
-template <int kDim>
+template <int kDim, bool kTakesBias = true>
 class WarpRows {
  public:
   Softmax<kDim> softmax;
 
-  CK_DEVICE void start(const Problem& problem, int head, int block) {
+  // Leaves the rows' codes in `codes`, which has room for the whole block.
+  CK_DEVICE void start(const Problem& problem, int head, int block, uint8_t* codes) {
     head_ = head, block_ = block;
-    const float* const scales = problem.queries.scales + index(problem) * kBlockRows;
-    scales_[0] = scales[row(0)], scales_[1] = scales[row(1)];
+    if (problem.queries.codes) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        QuadRow<kDim>::copy_codes(codes, problem.queries.codes + index(problem) * kBlockBytes<kDim>, row(half));
+        scales_[half] = problem.queries.scales[index(problem) * kBlockRows + row(half)];
+      }
+      return;
+    }
+    QuadRow<kDim> rows[2];
+    if (problem.dtype == DType::kFloat32) {
+      load<float>(problem, rows);
+    } else {
+      problem.dtype == DType::kFloat16 ? load<Float16>(problem, rows) : load<BFloat16>(problem, rows);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) scales_[half] = rows[half].store_query(codes, row(half), problem.factor);
   }
 
+  // For `exponents` that have their scores.
   template <int kBlocks>
-  CK_DEVICE void weigh(const Problem& problem, const int32_t (&scores)[8 * kBlocks][4], const Visit (&visits)[kBlocks],
-                       Weights<kBlocks>& weights) {
+  CK_DEVICE void weigh(const Problem& problem, const Visit (&visits)[kBlocks], Exponents<kBlocks>& exponents,
+                       Weights (&weights)[kBlocks]) {
     float scales[kBlocks][2];
     bool is_plain = true;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       scales[block][0] = scales_[0] * visits[block].scale, scales[block][1] = scales_[1] * visits[block].scale;
       softmax.note_scale(0, scales[block][0]), softmax.note_scale(1, scales[block][1]);
-      is_plain &=
-          visits[block].live == kBlockRows && !(visits[block].is_extra ? problem.extra_bias : problem.bias.data);
+      is_plain &= visits[block].live == kBlockRows && !has_bias(problem, visits[block]);
     }
-    Exponents<kBlocks> exponents;
     if (is_plain) {
-      exponents.set(scores, scales);
+      exponents.scale(scales);
     } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const int live = visits[block].live - column(0, 0);
+        float values[8][4];
 #pragma unroll
         for (int i = 0; i < 32; ++i) {
-          const float exponent = static_cast<float>(scores[8 * block + i / 4][i % 4]) * scales[block][i % 4 / 2];
-          exponents.values[8 * block + i / 4][i % 4] = i / 4 * 8 + i % 2 < live ? exponent : minus_infinity();
+          const float value = static_cast<float>(exponents.scores[8 * block + i / 4][i % 4]) * scales[block][i % 4 / 2];
+          values[i / 4][i % 4] = i / 4 * 8 + i % 2 < live ? value : minus_infinity();
         }
-        add_bias(problem, exponents.values + 8 * block, visits[block]);
+        if (has_bias(problem, visits[block])) add_bias(problem, values, visits[block]);
+        exponents.set(block, values);
       }
-      exponents.shift();
     }
-    softmax.weigh(exponents, weights);
+    softmax.admit(exponents);
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) weights[block] = softmax.weigh(exponents, block);
   }
 
   CK_DEVICE void finish(const Problem& problem) {
@@ -182,14 +205,26 @@ class WarpRows {
           softmax.sums[tile][i] = fmaf(others[i % 2], tail_shares[i / 2], softmax.sums[tile][i]);
       }
     }
-    if (problem.out_dtype == DType::kFloat32) return store<float>(problem);
-    problem.out_dtype == DType::kFloat16 ? store<Float16>(problem) : store<BFloat16>(problem);
+    if (problem.dtype == DType::kFloat32) return store<float>(problem);
+    problem.dtype == DType::kFloat16 ? store<Float16>(problem) : store<BFloat16>(problem);
   }
 
  private:
   static CK_DEVICE int row(int half) { return threadIdx.x / kWarp % 4 * 16 + half * 8 + threadIdx.x % kWarp / 4; }
   static CK_DEVICE int column(int tile, int i) { return 8 * tile + threadIdx.x % 4 * 2 + i; }
   CK_DEVICE int64_t index(const Problem& problem) const { return int64_t{head_} * problem.queries.count + block_; }
+
+  template <class T>
+  CK_DEVICE void load(const Problem& problem, QuadRow<kDim> (&rows)[2]) const {
+    const Tokens& q = problem.float_queries;
+    const int live = q.live_in(block_);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t offset =
+          q.offset(problem.first_head + head_, min(block_ * kBlockRows + row(half), q.positions - 1));
+      rows[half].load(static_cast<const T*>(q.data) + offset, row(half) < live ? q.channels : 0);
+    }
+  }
 
   template <class T>
   CK_DEVICE void store(const Problem& problem) const {
@@ -210,16 +245,12 @@ class WarpRows {
     }
   }
 
-  // Hides a number from the compiler, which would otherwise compute the addresses of this rare path ahead of the main
-  // loop, and keep them in registers that the usual path needs.
-  static CK_DEVICE int opaque(int number) {
-    asm volatile("" : "+r"(number));
-    return number;
+  static CK_DEVICE bool has_bias(const Problem& problem, const Visit& visit) {
+    return kTakesBias && (visit.is_extra ? problem.extra_bias : problem.bias.data);
   }
 
   CK_DEVICE void add_bias(const Problem& problem, float (*exponents)[4], const Visit& visit) const {
     const Bias& bias = problem.bias;
-    if (!(visit.is_extra ? problem.extra_bias : bias.data)) return;
     const int own_head = opaque(head_), block = opaque(block_), head = problem.first_head + own_head;
     const int columns = visit.is_extra ? problem.extra.count * kBlockRows : bias.columns;
     // A block's facts come from memory, so they may not lead past the bias.
@@ -229,6 +260,7 @@ class WarpRows {
       using T = decltype(element);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        limit_hoisting();
         const T* source = static_cast<const T*>(bias.data) + head / problem.out.heads * bias.batch_stride +
                           head % problem.out.heads * bias.head_stride +
                           min(block * kBlockRows + row(half), problem.out.positions - 1) * bias.row_stride;

@@ -30,11 +30,26 @@ inline void read_extra(Call& call, const Codes& queries, Problem& problem) {
     problem.extra_bias = read_floats(call, "extra_bias", {queries.heads, queries.blocks, count * kBlockRows});
 }
 
-// Also gives the queries' shape.
+// Codes and their scales, or floats and then: factor, blocks and heads.
+inline Codes read_queries(Call& call, const Tensor& queries, Problem& problem) {
+  if (queries.dtype == DType::kInt8) {
+    const Codes codes = Codes::of(queries);
+    problem.queries = read_query_scales(call, codes, "query_scales");
+    return codes;
+  }
+  require_runs(queries.floats().require(queries.rank == 4 && queries.numel() > 0, "must have 4 axes, none empty"));
+  problem.factor = call.finite("factor");
+  const int64_t blocks = call.integer("blocks", 1, kMaxBlocks), heads = call.integer("heads", 1, INT32_MAX / blocks);
+  problem.queries.count = static_cast<int>(blocks);
+  return {nullptr, heads, blocks, 0};
+}
+
+// Also gives the shape of the queries' codes.
 inline Codes read_problem(Call& call, Problem& problem) {
-  const Codes queries = Codes::read(call, "queries");
-  problem.queries = read_query_scales(call, queries, "query_scales");
+  const Tensor given = call.tensor("queries");
+  Codes queries = read_queries(call, given, problem);
   const Codes keys = Codes::read(call, "keys");
+  if (!queries.data) queries.dim = keys.dim;
   if (keys.dim != queries.dim || queries.heads % keys.heads != 0) {
     throw WrongValue("keys: must have the channels of queries, and a number of heads that divides theirs");
   }
@@ -43,7 +58,13 @@ inline Codes read_problem(Call& call, Problem& problem) {
   problem.extremes = read_channels(call, "extremes", {keys.heads, 2, keys.dim});
 
   const Tensor out = call.tensor("out").not_expanded();
-  problem.out = read_tokens(call, out, queries.blocks, queries.dim), problem.out_dtype = out.dtype;
+  problem.out = read_tokens(call, out, queries.blocks, queries.dim), problem.dtype = out.dtype;
+  if (!queries.data) {
+    given.dtype_is(out.dtype).shaped_like(out);
+    Tokens& q = problem.float_queries = problem.out;
+    q.data = given.data, q.batch_stride = given.stride(3), q.head_stride = given.stride(2);
+    q.token_stride = given.stride(1);
+  }
   out.require(out.extent(3) * out.extent(2) >= queries.heads, "must have the heads of queries");
   problem.first_head = static_cast<int>(call.integer("first_head", 0, out.extent(3) * out.extent(2) - queries.heads));
   problem.bias = read_bias(call, out, keys.blocks);

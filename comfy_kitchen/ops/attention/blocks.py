@@ -20,6 +20,7 @@ BLOCK = 64
 MAX_CHANNELS = 256
 FACT_WORDS = 8
 _RUN_CHANNELS = 8
+_CENTRE_SAMPLES = 512
 
 
 def count_blocks(tokens: int) -> int:
@@ -62,6 +63,19 @@ class Queries(NamedTuple):
         return Queries(codes, like.new_empty(heads, blocks, BLOCK, dtype=torch.float32))
 
 
+class FloatQueries(NamedTuple):
+    """For the attention kernel to quantize. `x` has all heads, of which it takes so many."""
+
+    x: Tensor
+    scale: float
+    blocks: int
+    heads: int
+
+    @staticmethod
+    def of(x: Tensor, scale: float, rows: Rows = IN_ORDER) -> FloatQueries:
+        return FloatQueries(x, scale, rows.blocks_of(x), x.shape[0] * x.shape[1])
+
+
 class Keys(NamedTuple):
     codes: Tensor
     facts: Tensor
@@ -69,13 +83,8 @@ class Keys(NamedTuple):
 
     @staticmethod
     def empty(like: Tensor, heads: int, blocks: int, dim: int) -> Keys:
-        codes, values = (like.new_empty(heads, blocks, BLOCK, dim, dtype=torch.int8) for _ in range(2))
-        return Keys(codes, like.new_empty(heads, blocks, FACT_WORDS, dtype=torch.float32), values)
-
-
-def of_heads(tensors: Any, heads: slice) -> Any:
-    """For Queries and Keys."""
-    return type(tensors)(*(tensor[heads] for tensor in tensors))
+        codes = like.new_empty(heads, blocks, BLOCK, dim, dtype=torch.int8)
+        return Keys(codes, like.new_empty(heads, blocks, FACT_WORDS, dtype=torch.float32), torch.empty_like(codes))
 
 
 def readable(x: Tensor) -> Tensor:
@@ -94,9 +103,9 @@ def block_means(kernels: Any, x: Tensor, rows: Rows, weights: Tensor | None = No
     return means
 
 
-def quantize_queries(kernels: Any, q: Tensor, scale: float, rows: Rows = IN_ORDER) -> Queries:
-    queries = Queries.empty(q, q.shape[0] * q.shape[1], rows.blocks_of(q), padded_dim(q.shape[3]))
-    kernels.quantize_queries(*queries, scale, q, *rows)
+def quantize_queries(kernels: Any, q: Tensor, scale: float) -> Queries:
+    queries = Queries.empty(q, q.shape[0] * q.shape[1], count_blocks(q.shape[2]), padded_dim(q.shape[3]))
+    kernels.quantize_queries(*queries, scale, q, *IN_ORDER)
     return queries
 
 
@@ -104,23 +113,32 @@ class Context(NamedTuple):
     """k and v as queries meet them."""
 
     keys: Keys
-    extremes: Tensor  # (heads, 2, dim): the least of each channel of v, negated, and the largest
-    centres: Tensor  # (heads, dim), which the keys are less
-    key_means: Tensor
+    extremes: Tensor  # (heads, 2, dim): for each channel of v, the value of code 0, negated, and that of code 255
     value_means: Tensor
 
 
-def quantize_context(kernels: Any, k: Tensor, v: Tensor, rows: Rows = IN_ORDER) -> Context:
-    """Each tensor is read twice in a row, so that a small one comes from the cache."""
-    key_means = block_means(kernels, k, rows)
-    (heads, blocks, dim), centres = key_means.shape, key_means.mean(1)
-    keys = Keys.empty(k, heads, blocks, dim)
+def centre_of(kernels: Any, means: Tensor, variances: Tensor | None = None) -> Tensor:
+    """The mean (heads, dim) of the blocks' means. With `variances` to fill, it is also subtracted from them."""
+    centres = means.new_empty(means.shape[0], means.shape[2])
+    kernels.centre_keys(means, centres, variances)
+    return centres
+
+
+def quantize_context(
+    kernels: Any, k: Tensor, v: Tensor, rows: Rows = IN_ORDER, centres: Tensor | None = None
+) -> Context:
+    """The keys are less `centres`. A softmax allows any, so by default a sample of the keys gives them."""
+    if centres is None:
+        centres = centre_of(kernels, block_means(kernels, k[:, :, :: -(-k.shape[2] // _CENTRE_SAMPLES)], IN_ORDER))
+    (heads, dim), count = centres.shape, rows.blocks_of(k)
+    keys = Keys.empty(k, heads, count, dim)
     kernels.quantize_keys(keys.codes, keys.facts, centres, k, *rows)
-    value_means, extremes = torch.empty_like(key_means), key_means.new_empty(heads, blocks, 2, dim)
-    kernels.attention_statistics(value_means, extremes, None, v, *rows)
-    extremes = extremes.amax(1)
+    value_means, block_extremes = centres.new_empty(heads, count, dim), centres.new_empty(heads, count, 2 * dim)
+    kernels.attention_statistics(value_means, block_extremes, None, v, *rows)
+    extremes = centres.new_empty(heads, 2, dim)
+    kernels.span_values(block_extremes, extremes)
     kernels.quantize_values(keys.values, extremes, v, *rows)
-    return Context(keys, extremes, centres, key_means, value_means)
+    return Context(keys, extremes, value_means)
 
 
 class Result(NamedTuple):
@@ -170,7 +188,7 @@ def as_bias(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
 
 def attend(
     kernels: Any,
-    queries: Queries,
+    queries: Queries | FloatQueries,
     keys: Keys,
     extremes: Tensor,
     result: Result,
@@ -179,7 +197,7 @@ def attend(
     rows: Rows = IN_ORDER,
     first_head: int = 0,
 ) -> None:
-    """`result`, `bias` and `rows` cover all heads, and the others those from `first_head` on."""
+    """Float queries, `result`, `bias` and `rows` cover all heads, and the others those from `first_head` on."""
     out = result.written.transpose(1, 2) if result.tokens_first else result.written
     extra = (None,) if sparsity.extra is None else (*sparsity.extra, *sparsity[4:])
     card = devices.card(out.device)

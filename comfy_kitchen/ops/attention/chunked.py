@@ -6,11 +6,15 @@ can be stale. A few heads at a time are then decoded and attended to, and their 
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from comfy_kitchen.exceptions import NoCapableBackendError
 from comfy_kitchen.ops.attention.blocks import BLOCK, MAX_CHANNELS
@@ -42,6 +46,13 @@ def _rope_table(freqs: Tensor, tokens: int, channels: int) -> Tensor:
     return freqs.reshape(1, tokens, 1, pairs, 2, 2)
 
 
+def _over_rows(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+    """Block by block first: for one long reduction on a GPU, torch takes more scratch memory than `x` has."""
+    whole = len(x) - len(x) % BLOCK
+    partials = reduce(x[:whole].view(-1, BLOCK, *x.shape[1:]), dim=1)
+    return reduce(partials if whole == len(x) else torch.cat([partials, x[whole:].to(partials.dtype)]), dim=0)
+
+
 class _Store:
     """The codes of normalized and rotated q and k, and of v."""
 
@@ -50,14 +61,12 @@ class _Store:
         self.table, self.block_len, self.rotation = table, block_len, 16 if channels % 64 else 64
         step = max(1, heads // _HEAD_PARTS)
         self.parts = [slice(start, min(start + step, heads)) for start in range(0, heads, step)]
-        self.codes = [
-            table.new_empty(3, self.tokens, part.stop - part.start, channels, dtype=torch.int8) for part in self.parts
-        ]
-        self.scales = table.new_empty(3, self.tokens, heads, dtype=torch.float32)
+        # For each part and each of q, k and v, the codes and scales of each chunk.
+        self.pieces: list[list[list[tuple[Tensor, Tensor]]]] = [[[], [], []] for _ in self.parts]
         self.key_sum, self.value_peak = table.new_zeros(2, heads, channels, dtype=torch.float32)
         self.live_rows = table.new_zeros((), dtype=torch.int64)
         self.dtype: torch.dtype | None = None
-        self.centre: Tensor | None = None
+        self.centres: dict[int, Tensor] = {}
 
     def check(self, chunk: Any) -> None:
         width, device = 3 * self.shape[1] * self.shape[2], self.table.device
@@ -74,44 +83,54 @@ class _Store:
 
     def add(self, chunk: Tensor, weights: Sequence[Tensor], eps: float, split_half: bool) -> None:
         rows = slice(self.filled, self.filled + len(chunk))
-        (q, k, v), table = chunk.unflatten(1, self.shape)[None].unbind(2), self.table[:, rows]
-        if split_half:
-            q, k = rms_rope_split_half(q, k, table, weights[0], weights[1], eps, 2 * table.shape[3])
-        else:
-            missing = self.shape[2] // 2 - table.shape[3]
-            unturned = torch.eye(2, device=table.device, dtype=table.dtype).expand(*table.shape[:3], missing, 2, 2)
-            q, k = rms_rope(q, k, torch.cat([table, unturned], 3) if missing else table, weights[0], weights[1], eps)
-        k, v = self._measure(k, v, rows)
-        # Attention does not change if all keys move alike, and centred ones lose less.
-        self.centre = self.key_sum / self.live_rows if self.centre is None else self.centre
-        for index, x in enumerate((q, k.sub_(self.centre), v)):
-            codes, scales = quantize_int8_convrot_weight(x.reshape(-1, self.shape[2]), self.rotation)
-            self.scales[index, rows] = scales.view(len(chunk), -1)
-            for part, stored in zip(self.parts, self.codes, strict=True):
-                stored[index, rows] = codes.view(x.shape[1:])[:, part]
+        rope, live = self._rope(rows, weights, eps, split_half), self._live(rows)
+        q, k, v = chunk.unflatten(1, self.shape)[None].unbind(2)
+        v = v if live is None else v.where(live, 0)
+        self.value_peak = self.value_peak.maximum(_over_rows(partial(vector_norm, ord=math.inf), v[0]))
+        self.live_rows += len(chunk) if live is None else live.sum()
+        # Part by part, so that few floats exist beside the chunk.
+        for part, pieces in zip(self.parts, self.pieces, strict=True):
+            own_q, own_k = rope(q[:, :, part], k[:, :, part])
+            pieces[0].append(self._encode(own_q))
+            del own_q
+            pieces[1].append(self._encode(self._centred(own_k if live is None else own_k.where(live, 0), part)))
+            del own_k
+            pieces[2].append(self._encode(v[:, :, part]))
         self.filled, self.dtype = rows.stop, chunk.dtype
 
-    def _measure(self, k: Tensor, v: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        """Gives both with zeros in their dead rows."""
+    def _rope(
+        self, rows: slice, weights: Sequence[Tensor], eps: float, split_half: bool
+    ) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+        table = self.table[:, rows]
+        if split_half:
+            return lambda q, k: rms_rope_split_half(q, k, table, weights[0], weights[1], eps, 2 * table.shape[3])
+        if missing := self.shape[2] // 2 - table.shape[3]:
+            unturned = torch.eye(2, device=table.device, dtype=table.dtype).expand(*table.shape[:3], missing, 2, 2)
+            table = torch.cat([table, unturned], 3)
+        return lambda q, k: rms_rope(q, k, table, weights[0], weights[1], eps)
+
+    def _live(self, rows: slice) -> Tensor | None:
         if self.block_len is None:
-            self.live_rows += k.shape[1]
-        else:
-            positions = torch.arange(rows.start, rows.stop, device=k.device)
-            live = positions % BLOCK < self.block_len[positions // BLOCK].clamp_min(1)
-            k, v = k.where(live[:, None, None], 0), v.where(live[:, None, None], 0)
-            self.live_rows += live.sum()
-        self.key_sum += k[0].sum(0, dtype=torch.float32)
-        least, largest = v[0].aminmax(dim=0)
-        self.value_peak = self.value_peak.maximum(largest.maximum(-least))
-        return k, v
+            return None
+        positions = torch.arange(rows.start, rows.stop, device=self.table.device)
+        return (positions % BLOCK < self.block_len[positions // BLOCK].clamp_min(1))[:, None, None]
+
+    def _centred(self, k: Tensor, part: slice) -> Tensor:
+        """On the first chunk's mean. Attention does not change if all keys move alike, and centred ones lose less."""
+        key_sum = self.key_sum[part].add_(_over_rows(partial(torch.sum, dtype=torch.float32), k[0]))
+        if not self.filled:
+            self.centres[part.start] = key_sum / self.live_rows
+        return k.sub_(self.centres[part.start])
+
+    def _encode(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return quantize_int8_convrot_weight(x.reshape(-1, self.shape[2]), self.rotation)
 
     def take_first_part(self) -> tuple[slice, Tensor]:
         """Its heads, and its q, k and v as (3, 1, tokens, heads, channels)."""
         assert self.dtype is not None
-        part, codes = self.parts.pop(0), self.codes.pop(0)
-        matrix, scales = codes.view(-1, self.shape[2]), self.scales[..., part].reshape(-1, 1)
-        values = dequantize_int8_convrot_weight_dtype(matrix, scales, self.rotation, DTYPE_TO_CODE[self.dtype])
-        return part, values.view(codes.shape).unsqueeze(1)
+        codes, scales = map(torch.cat, zip(*itertools.chain(*self.pieces.pop(0)), strict=True))
+        values = dequantize_int8_convrot_weight_dtype(codes, scales, self.rotation, DTYPE_TO_CODE[self.dtype])
+        return self.parts.pop(0), values.view(3, 1, self.tokens, -1, self.shape[2])
 
 
 def _check_sizes(tokens: int, heads: int, weights: Sequence[Tensor]) -> int:

@@ -71,10 +71,18 @@ def decode_keys(codes: Tensor, facts: Tensor) -> Tensor:
     return (_from_tiles(codes, BLOCK) * _key_scales(facts)).flatten(0, 1)
 
 
+def _with_zero_on_a_code(below: Tensor, above: Tensor) -> Tensor:
+    """For the ranges that hold zero. csrc/attention/mma/totals.cu says why."""
+    step = (above + below) / 253.9
+    steps = (below / step).ceil_()
+    moved = torch.stack([steps, 255 - steps]) * step
+    return moved.where((below > 0) & (above > 0) & (step > 0), torch.stack([below, above]))
+
+
 def encode_values(v: Tensor, codes: Tensor, extremes: Tensor) -> None:
     rows = _padded(v.float(), len(codes), codes.shape[2])
     live = rows.flatten(0, 1)[: len(v)]
-    below, above = extremes.copy_(torch.stack([-live.amin(0), live.amax(0)]))
+    below, above = extremes.copy_(_with_zero_on_a_code(-live.amin(0), live.amax(0)))
     steps = ((rows + below) / (above + below)).nan_to_num_(0).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
     by_lane = steps.mT.unflatten(2, (-1, 2, 4, 2)).transpose(3, 4).flatten(2)
     codes.copy_(_to_tiles(by_lane).view(torch.int8))

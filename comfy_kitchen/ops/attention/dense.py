@@ -81,16 +81,11 @@ def attend_in_floats(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask:
     return out
 
 
-def quantize(
-    kernels: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None
-) -> tuple[blocks.Queries, blocks.Keys, Tensor]:
-    keys, extremes = blocks.quantize_context(kernels, blocks.readable(k), blocks.readable(v))[:2]
-    return blocks.quantize_queries(kernels, blocks.readable(q), default_scale(scale, q.shape[3])), keys, extremes
-
-
 def _native(kernels: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> Tensor:
-    quantized, result = quantize(kernels, q, k, v, scale), blocks.Result.empty(q, q.shape, q.dtype)
-    blocks.attend(kernels, *quantized, result, blocks.as_bias(mask, (*q.shape[:3], k.shape[2])))
+    keys, extremes = blocks.quantize_context(kernels, blocks.readable(k), blocks.readable(v))[:2]
+    queries = blocks.FloatQueries.of(blocks.readable(q), default_scale(scale, q.shape[3]))
+    result = blocks.Result.empty(q, q.shape, q.dtype)
+    blocks.attend(kernels, queries, keys, extremes, result, blocks.as_bias(mask, (*q.shape[:3], k.shape[2])))
     return result.finished()
 
 

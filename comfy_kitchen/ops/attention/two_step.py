@@ -116,6 +116,12 @@ def _quantize_eager(q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Ten
     return results
 
 
+def _quantize_native(kernels: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, _: Tensor | None) -> Codes:
+    keys, extremes = blocks.quantize_context(kernels, blocks.readable(k), blocks.readable(v))[:2]
+    queries = blocks.quantize_queries(kernels, blocks.readable(q), default_scale(scale, q.shape[3]))
+    return _in_public_order(queries, keys, extremes)
+
+
 def _check_codes(
     q: Tensor, k: Tensor, v: Tensor, q_scale: Tensor, k_scale: Tensor, v_scale: Tensor, *others: Any
 ) -> None:
@@ -175,7 +181,7 @@ _QUANTIZE = Op(
     params=dense.UNCONSTRAINED,
     check=dense.check_arguments,
     eager=_quantize_eager,
-    native=lambda kernels, *arguments: _in_public_order(*dense.quantize(kernels, *arguments[:4])),
+    native=_quantize_native,
     native_rules=[blocks.matrix_units_rule],
     fake=_empty_codes,
     any_device=dense.ANY_DEVICE,

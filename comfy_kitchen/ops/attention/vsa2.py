@@ -81,11 +81,8 @@ def _on_kernels(kernels: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, gro
     )
     q, k, v = (blocks.readable(x.transpose(1, 2)) for x in (q, k, v))
     keys, extremes = blocks.quantize_context(kernels, k, v, rows)[:2]
-    queries, result = (
-        blocks.quantize_queries(kernels, q, scale, rows),
-        blocks.Result.empty(q, shape, q.dtype, tokens_first=True),
-    )
-    blocks.attend(kernels, queries, keys, extremes, result, None, sparsity, rows)
+    result = blocks.Result.empty(q, shape, q.dtype, tokens_first=True)
+    blocks.attend(kernels, blocks.FloatQueries.of(q, scale, rows), keys, extremes, result, None, sparsity, rows)
     return result.finished()
 
 

@@ -2,6 +2,7 @@
 // best, and adds the others to the pair's tail. A thread block takes 16 pairs, and its warps share out the keys. The
 // first pass counts the keys at each cut-off, so the choice depends on no order.
 #include "attention/arguments.h"
+#include "attention/quad_row.cuh"
 #include "attention/softmax.cuh"
 #include "core/mma.cuh"
 #include "core/pack.cuh"
@@ -13,8 +14,11 @@ constexpr int kPairs = 16, kWarps = 8, kThreads = kWarps * kWarp, kMostPromoted 
 constexpr int kFineLevels = 96, kCoarseLevels = 32, kDoublingLevels = 31,
               kLevels = kFineLevels + kCoarseLevels + kDoublingLevels + 1;
 
+using Scores = float[8][4];
+
 struct Params {
-  QueryBlocks means;  // of the pairs
+  const float* query_means;
+  float scale;
   KeyBlocks keys;
   const float* extremes;
   int query_blocks, pairs, budget;
@@ -43,6 +47,8 @@ CK_DEVICE int level_of(float height) {
 
 template <int kDim>
 struct Shared {
+  alignas(16) uint8_t codes[kPairs * kDim];  // of the pairs' mean queries
+  float scales[kPairs];
   union {
     int counts[kPairs][kLevels + 1];
     float sums[kPairs][kDim + 8];
@@ -58,18 +64,16 @@ class Pairs {
   CK_DEVICE Pairs(const Params& params, Shared<kDim>& shared) : params_(params), shared_(shared) {
     const int per_head = (params.pairs + kPairs - 1) / kPairs;
     head_ = blockIdx.x / per_head, first_ = blockIdx.x % per_head * kPairs;
-    const int64_t block = int64_t{head_} * params.means.count + first_ / kBlockRows;
-    codes_ = params.means.codes + block * kBlockBytes<kDim> +
-             chunk_offset(first_ % kBlockRows + row(0), in_quad(), kDim / kChunkBytes);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      scales_[half] = params.means.scales[block * kBlockRows + first_ % kBlockRows + row(half)];
-      const auto reference = [&](int member) {
-        return params.references[int64_t{head_} * params.query_blocks +
-                                 min(2 * (first_ + row(half)) + member, params.query_blocks - 1)];
-      };
-      references_[half] = fmaxf(reference(0), reference(1));
+    if (const int pair = threadIdx.x / 4; pair < kPairs) {
+      QuadRow<kDim> sum;
+      sum.load(params.query_means + member(pair, 0) * kDim, kDim);
+      sum.add(params.query_means + member(pair, 1) * kDim, 1.0f);
+      const float scale = sum.store_query(shared.codes, pair, 0.5f * params.scale);
+      if (in_quad() == 0) shared.scales[pair] = scale;
     }
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      references_[half] = fmaxf(params.references[member(row(half), 0)], params.references[member(row(half), 1)]);
   }
 
   CK_DEVICE void find_cut_offs() {
@@ -78,12 +82,12 @@ class Pairs {
     __syncthreads();
     // Once a level alone has more keys than the budget, none up to it needs counting. So most keys are passed over.
     float lowest[] = {lowest_at(0), lowest_at(0)};
-    for_each_block([&](int, Exponents<1>& scores) {
+    for_each_block([&](int, Scores& scores) {
       int full[] = {-1, -1};
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const int half = i % 4 / 2;
-        const float height = scores.values[i / 4][i % 4] - references_[half];
+        const float height = scores[i / 4][i % 4] - references_[half];
         if (!(height >= lowest[half])) continue;
         const int level = level_of(height);
         if (atomicAdd(&shared_.counts[row(half)][level], 1) >= params_.budget) full[half] = max(full[half], level);
@@ -103,11 +107,11 @@ class Pairs {
   CK_DEVICE void promote_and_weigh(Softmax<kDim>& softmax) {
     const int least[] = {shared_.least_levels[row(0)], shared_.least_levels[row(1)]};
     const float lowest[] = {lowest_at(least[0]), lowest_at(least[1])};
-    for_each_block([&](int block, Exponents<1>& scores) {
+    for_each_block([&](int block, Scores& scores) {
       uint32_t taken = 0;
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
-        float& score = scores.values[i / 4][i % 4];
+        float& score = scores[i / 4][i % 4];
         if (score - references_[i % 4 / 2] >= lowest[i % 4 / 2]) taken |= 1u << i, score = minus_infinity();
       }
       for (; taken != 0; taken &= taken - 1) {
@@ -171,6 +175,11 @@ class Pairs {
   static CK_DEVICE int row(int half) { return half * 8 + threadIdx.x % kWarp / 4; }
   static CK_DEVICE int column(int i) { return i / 4 * 8 + 2 * in_quad() + i % 2; }
 
+  // An index among all blocks of queries. A last odd one is its own partner.
+  CK_DEVICE int64_t member(int pair, int which) const {
+    return int64_t{head_} * params_.query_blocks + min(2 * (first_ + pair) + which, params_.query_blocks - 1);
+  }
+
   CK_DEVICE float top_of(int pair) const {
     float top = -FLT_MAX;
 #pragma unroll
@@ -195,11 +204,12 @@ class Pairs {
       }
       int32_t products[8][4] = {};
       multiply_keys(products, params_.keys.keys + index * kBlockBytes<kDim>);
-      Exponents<1> scores;
+      const float scales[] = {shared_.scales[row(0)] * key_scale, shared_.scales[row(1)] * key_scale};
+      Scores scores;
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
-        const float score = __fmul_rn(static_cast<float>(products[i / 4][i % 4]), scales_[i % 4 / 2] * key_scale);
-        scores.values[i / 4][i % 4] = column(i) < live[i % 4 / 2] ? score : minus_infinity();
+        const float score = __fmul_rn(static_cast<float>(products[i / 4][i % 4]), scales[i % 4 / 2]);
+        scores[i / 4][i % 4] = column(i) < live[i % 4 / 2] ? score : minus_infinity();
       }
       body(block, scores);
     }
@@ -208,11 +218,13 @@ class Pairs {
   // A sum does not depend on the order of its terms, so each lane reads whole chunks of both operands.
   CK_DEVICE void multiply_keys(int32_t (&products)[8][4], const uint8_t* keys) const {
     constexpr int kBand = 8 * kDim;
-    keys += chunk_offset(row(0), in_quad(), kDim / kChunkBytes);
-#pragma unroll 2
+    const int own = chunk_offset(row(0), in_quad(), kDim / kChunkBytes);
+    const uint8_t* const codes = shared_.codes + own;
+    keys += own;
+#pragma unroll(kDim == 256 ? 1 : 2)
     for (int offset = 0; offset < kBand; offset += 4 * kTileBytes) {
-      const auto upper = Pack<uint8_t, 16>::load(codes_ + offset),
-                 lower = Pack<uint8_t, 16>::load(codes_ + kBand + offset);
+      const auto upper = Pack<uint8_t, 16>::load(codes + offset),
+                 lower = Pack<uint8_t, 16>::load(codes + kBand + offset);
 #pragma unroll
       for (int tile = 0; tile < 8; ++tile) {
         const auto key = Pack<uint8_t, 16>::load(keys + tile * kBand + offset);
@@ -225,10 +237,11 @@ class Pairs {
     }
   }
 
-  CK_DEVICE void add_to_tail(Softmax<kDim>& softmax, int block, Exponents<1>& scores) const {
-    Weights<1> weights;
-    scores.shift();
-    softmax.weigh(scores, weights);
+  CK_DEVICE void add_to_tail(Softmax<kDim>& softmax, int block, Scores& scores) const {
+    Exponents<1> exponents;
+    exponents.set(0, scores);
+    softmax.admit(exponents);
+    const Weights weights = softmax.weigh(exponents, 0);
     const auto* const values =
         reinterpret_cast<const uint32_t*>(params_.keys.values +
                                           (int64_t{head_} * params_.keys.count + block) * kBlockBytes<kDim>) +
@@ -236,19 +249,18 @@ class Pairs {
 #pragma unroll
     for (int tile = 0; tile < kDim / 8; ++tile) {
       int32_t products[4] = {};
-      if (kDim == 256 && tile % 8 == 0) limit_hoisting();
+      if (kDim == 256 && tile == 16) limit_reordering(weights.zero);
       const auto word = [&](int chunk) { return values[(4 * tile + chunk) * kWarp]; };
-      multiply_add(uint8_t{}, products, weights[0], word(0), word(1));
-      multiply_add(uint8_t{}, products, weights[1], word(2), word(3));
-      softmax.add(tile, products);
+      multiply_add(uint8_t{}, products, weights.words[0], word(0), word(1));
+      multiply_add(uint8_t{}, products, weights.words[1], word(2), word(3));
+      softmax.add(tile, products, weights);
     }
   }
 
   const Params& params_;
   Shared<kDim>& shared_;
   int head_, first_;
-  const uint8_t* codes_;
-  float scales_[2], references_[2];
+  float references_[2];
 };
 
 template <int kDim>
@@ -263,20 +275,16 @@ __global__ void __launch_bounds__(kThreads, 1) promote_kernel(const Params param
 }
 
 void promote_keys(Call& call) {
-  const Codes means = Codes::read(call, "means");
-  Params params = {read_query_scales(call, means, "mean_scales")};
+  const auto means = BlockStatistics::read(call, "query_means", 1);
+  Params params = {means.data, call.finite("scale")};
   const Codes keys = Codes::read(call, "keys");
   if (keys.heads != means.heads || keys.dim != means.dim)
-    throw WrongValue("keys: must have the heads and channels of means");
+    throw WrongValue("keys: must have the heads and channels of query_means");
   params.keys = read_key_blocks(call, keys, "facts", "values");
   params.extremes = read_channels(call, "extremes", {keys.heads, 2, keys.dim});
-  const Tensor references = call.tensor("references").dtype_is(DType::kFloat32);
-  const int64_t blocks = references.columns(), pairs = ceil_div(blocks, 2);
-  references.shape_is({keys.heads, blocks}).packed();
-  references.require(blocks <= kMaxBlocks && ceil_div(pairs, kBlockRows) == means.blocks,
-                     "must have two blocks for each row of means");
-  params.references = references.as<float>(), params.query_blocks = static_cast<int>(blocks),
-  params.pairs = static_cast<int>(pairs);
+  const int64_t blocks = means.blocks, pairs = ceil_div(blocks, 2);
+  params.query_blocks = static_cast<int>(blocks), params.pairs = static_cast<int>(pairs);
+  params.references = read_floats(call, "references", {keys.heads, blocks});
   params.candidates = read_bits(call, "candidates", keys.heads, pairs, keys.blocks);
   const Tensor promoted = call.tensor("promoted").dtype_is(DType::kInt32);
   promoted.require(promoted.columns() >= 1 && promoted.columns() <= kMostPromoted, "must have room for 1 to 256 keys");

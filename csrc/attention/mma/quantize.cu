@@ -15,12 +15,9 @@ void with_tokens(Call& call, int64_t heads, int64_t blocks, int64_t dim, Body bo
 }
 
 void attention_statistics(Call& call) {
-  const Tensor means = call.tensor("means").dtype_is(DType::kFloat32).packed();
-  const int64_t heads = means.extent(2), blocks = means.extent(1), dim = means.columns();
-  means.require(means.rank == 3 && means.numel() > 0 && (dim == 64 || dim == 128 || dim == 256),
-                "must be heads x blocks x 64, 128 or 256 channels");
-  means.require(blocks <= kMaxBlocks && heads <= INT32_MAX / blocks, "has more blocks than 32-bit indices hold");
-  float* const extremes = call.skip_none() ? nullptr : read_floats(call, "extremes", {heads, blocks, 2, dim});
+  const BlockStatistics means = BlockStatistics::read(call, "means", 1);
+  const int64_t heads = means.heads, blocks = means.blocks, dim = means.dim;
+  float* const extremes = call.skip_none() ? nullptr : read_floats(call, "block_extremes", {heads, blocks, 2 * dim});
   const float* const weights = call.skip_none() ? nullptr : read_floats(call, "weights", {heads, blocks, kBlockRows});
   with_tokens(call, heads, blocks, dim, [&](const Tokens& x, auto element, auto width) {
     call.run(Launch<StatisticsParams>{
@@ -28,7 +25,7 @@ void attention_statistics(Call& call) {
         statistics_kernel<decltype(element), width()>,
         heads * blocks,
         kQuantizeThreads / 2,
-        {x, static_cast<int>(heads), static_cast<int>(blocks), means.as<float>(), extremes, weights}});
+        {x, static_cast<int>(heads), static_cast<int>(blocks), means.data, extremes, weights}});
   });
 }
 

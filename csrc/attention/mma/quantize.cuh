@@ -1,14 +1,12 @@
 // From float q, k and v to the blocks of attention/layout.cuh. A thread block takes one block of one head.
 #pragma once
 
-#include "attention/layout.cuh"
+#include "attention/quad_row.cuh"
 #include "core/quads.cuh"
-#include "core/reduce.cuh"
-#include "core/rounding.cuh"
 
 namespace ck::attention {
 
-constexpr int kQuantizeThreads = 4 * kBlockRows, kRun = 8;
+constexpr int kQuantizeThreads = 4 * kBlockRows;
 
 // Heads run fastest, since their tokens are often neighbours in memory.
 struct Place {
@@ -74,24 +72,6 @@ __global__ void __launch_bounds__(kQuantizeThreads / 2) statistics_kernel(const 
   }
 }
 
-// A Hadamard rotation without its factor, over a row that a quad shares. It spreads outlying channels over all others.
-// The signs keep a row of like values from ending up in one channel.
-template <int N>
-CK_DEVICE void rotate_in_quad(Floats<N>& x) {
-  const float own_sign = threadIdx.x % 4 == 3 ? -1.0f : 1.0f;
-  x = make_floats<N>(
-      [&](int i) { return (i & i >> 1 & 1) ^ (i >> 2 & i >> 3 & 1) ^ (i >> 4 & i >> 5 & 1) ? -x[i] : x[i]; });
-#pragma unroll
-  for (int bit = 1; bit < N; bit *= 2)
-    x = make_floats<N>([&](int i) { return i & bit ? x[i ^ bit] - x[i] : x[i] + x[i ^ bit]; });
-  x = make_floats<N>([&](int i) { return x[i] * own_sign; });
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2) {
-    const float sign = threadIdx.x & bit ? -1.0f : 1.0f;
-    x = make_floats<N>([&](int i) { return fmaf(x[i], sign, shuffle_xor(x[i], bit)); });
-  }
-}
-
 struct RowParams {
   Tokens x;
   int heads, blocks;
@@ -104,58 +84,39 @@ struct RowParams {
 
 template <class T, int kDim>
 __global__ void __launch_bounds__(kQuantizeThreads) quantize_rows_kernel(const RowParams params) {
-  constexpr int kOwn = kDim / 4;
   const Place place(params.x, params.heads, params.blocks);
-  const int row = threadIdx.x / 4, in_quad = threadIdx.x % 4;
-  Pack<T, kRun> packs[kOwn / kRun];
-#pragma unroll
-  for (int run = 0; run < kOwn / kRun; ++run) packs[run] = place.load<T>(params.x, row, (4 * run + in_quad) * kRun);
-  auto x = make_floats<kOwn>([&](int i) { return packs[i / kRun].decode()[i % kRun]; });
-  if (params.facts && row < place.live) {
-#pragma unroll
-    for (int run = 0; run < kOwn / kRun; ++run) {
-      const auto centre = load_floats<kRun>(params.centres + int64_t{place.head} * kDim + (4 * run + in_quad) * kRun);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) x[run * kRun + i] -= centre[i];
-    }
+  const int row = threadIdx.x / 4;
+  const bool is_live = row < place.live;
+  uint8_t* const codes = params.codes + place.index * kBlockBytes<kDim>;
+  const int64_t offset = is_live ? params.x.offset(place.head, place.block * kBlockRows + row) : 0;
+  QuadRow<kDim> x;
+  x.load(static_cast<const T*>(params.x.data) + offset, is_live ? params.x.channels : 0);
+  if (!params.facts) {
+    const float scale = x.store_query(codes, row, params.factor);
+    if (threadIdx.x % 4 == 0) params.scales[place.index * kBlockRows + row] = scale;
+    return;
   }
-  rotate_in_quad(x);
+  if (is_live) x.add(params.centres + int64_t{place.head} * kDim, -1.0f);
+  x.rotate();
 
-  // After the rotation a NaN is in every channel.
-  float peak = reduce_lanes(MaxMagnitude{}(peak_of(x), magnitude(x[0])), params.facts ? 8 : 4, MaxMagnitude{});
-  if (params.facts) {
-    __shared__ float peaks[kQuantizeThreads / kWarp][4];
-    if (threadIdx.x % 8 == 0) peaks[threadIdx.x / kWarp][scale_group(row)] = peak;
-    __syncthreads();
+  __shared__ float peaks[kQuantizeThreads / kWarp][4];
+  float peak = x.peak(8);
+  if (threadIdx.x % 8 == 0) peaks[threadIdx.x / kWarp][scale_group(row)] = peak;
+  __syncthreads();
 #pragma unroll
-    for (int warp = 0; warp < kQuantizeThreads / kWarp; ++warp)
-      peak = MaxMagnitude{}(peak, peaks[warp][scale_group(row)]);
-    BlockFacts& facts = params.facts[place.index];
-    if (threadIdx.x < kWarp && threadIdx.x % 8 == 0) facts.scales[scale_group(row)] = peak / 127.0f;
-    if (threadIdx.x == 0) *reinterpret_cast<int4*>(&facts.live) = make_int4(place.live, place.block * kBlockRows, 0, 0);
-  } else if (in_quad == 0) {
-    // Both rotations have left out their factor. The sign goes into the codes.
-    params.scales[place.index * kBlockRows + row] = peak * (fabsf(params.factor) * (kLog2E / 127.0f / kDim));
-  }
-
-  const float to_codes = peak > 1e-30f ? copysignf(127.0f / peak, params.factor) : 0.0f;
-  const auto word = [&](int first) {
-    const auto code = [&](int i) { return __float_as_uint(fmaf(x[first + i], to_codes, kIntegerRounder)); };
-    return low_bytes(code(0), code(1), code(2), code(3));
-  };
-#pragma unroll
-  for (int chunk = 0; chunk < kOwn / kChunkBytes; ++chunk) {
-    const int first = chunk * kChunkBytes, offset = chunk_offset(row, 4 * chunk + in_quad, kDim / kChunkBytes);
-    *reinterpret_cast<uint4*>(params.codes + place.index * kBlockBytes<kDim> + offset) =
-        make_uint4(word(first), word(first + 4), word(first + 8), word(first + 12));
-  }
+  for (int warp = 0; warp < kQuantizeThreads / kWarp; ++warp)
+    peak = MaxMagnitude{}(peak, peaks[warp][scale_group(row)]);
+  BlockFacts& facts = params.facts[place.index];
+  if (threadIdx.x < kWarp && threadIdx.x % 8 == 0) facts.scales[scale_group(row)] = peak * (1.0f / 127.0f);
+  if (threadIdx.x == 0) *reinterpret_cast<int4*>(&facts.live) = make_int4(place.live, place.block * kBlockRows, 0, 0);
+  x.store_codes(codes, row, peak);
 }
 
 struct ValueParams {
   Tokens x;
   int heads, blocks;
   uint8_t* codes;
-  const float* extremes;  // (heads, 2, dim), as the statistics have them
+  const float* extremes;  // (heads, 2, dim): the value of code 0, negated, and that of code 255
 };
 
 // A thread takes 8 channels of the 4 keys that make a word, and a quad then trades words to store whole chunks.

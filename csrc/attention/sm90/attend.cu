@@ -6,31 +6,66 @@
 namespace ck::attention {
 namespace {
 
+// From one 32 bytes of depth to the next, in a description of tiles.
+constexpr int kDepthStep = 2 * kTileBytes / 16;
+
+template <int kDim, int kTiles>
+CK_DEVICE void start_scores(int32_t (&scores)[kTiles][4], const uint8_t* queries, const Stage<kDim>& stage) {
+  const uint64_t left = describe_tiles(shared_address(queries), 8 * kDim);
+  const uint64_t right = describe_tiles(shared_address(stage.keys), 8 * kDim);
+  begin_products();
+  first_product(int8_t{}, scores, left, right);
+#pragma unroll
+  for (int depth = 1; depth < kDim / 32; ++depth)
+    start_product(int8_t{}, scores, left + depth * kDepthStep, right + depth * kDepthStep, true);
+  commit_products();
+}
+
+// Piece by piece: each is one block of keys and at most 128 channels.
+template <class Feed, int kDim, int kBlocks>
+CK_DEVICE void add_values(Softmax<kDim>& softmax, Weights (&weights)[kBlocks], const Stage<kDim>& stage,
+                          const Feed& feed, int step, uint32_t zero) {
+  constexpr int kChannels = kDim < 128 ? kDim : 128, kParts = kDim / kChannels, kPieces = kBlocks * kParts;
+  int32_t products[kChannels / 8][4];
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    Weights& own = weights[piece / kParts];
+    const uint64_t values =
+        describe_tiles(shared_address(stage.values) + piece * kChannels * kBlockRows, 8 * kBlockRows);
+    hold(own.words);
+    begin_products();
+    // If the assembler knew that these overwrite the last piece's, it would keep both in registers.
+    piece == 0 ? first_product(uint8_t{}, products, own.words[0], values)
+               : start_product(uint8_t{}, products, own.words[0], values, zero);
+    start_product(uint8_t{}, products, own.words[1], values + kDepthStep, true);
+    commit_products();
+    wait_for_products<0>();
+    hold(products), hold(own.words);
+    if (piece == kPieces - 1) feed.release(step);
+#pragma unroll
+    for (int tile = 0; tile < kChannels / 8; ++tile)
+      softmax.add(piece % kParts * (kChannels / 8) + tile, products[tile], own);
+  }
+}
+
 template <class Feed>
 __global__ void __launch_bounds__(Feed::kGroups* kWarpgroup, groups_that_fit(Feed::kDim) / Feed::kGroups)
     attend_kernel(const __grid_constant__ Params params) {
-  constexpr int kDim = Feed::kDim, kBlocks = blocks_in_step(kDim), kChannels = kDim < 128 ? kDim : 128;
+  constexpr int kDim = Feed::kDim, kBlocks = blocks_in_step(kDim);
   extern __shared__ __align__(128) uint8_t memory[];
   const Problem& problem = params.problem;
   Feed feed(params, *reinterpret_cast<typename Feed::Shared*>(memory));
   if (!feed.has_block()) return;
   WarpRows<kDim> rows;
-  rows.start(problem, feed.head, feed.block);
-  feed.wait_for_queries();
+  rows.start(problem, feed.head, feed.block, feed.queries());
+  publish_shared();
+  feed.sync_group();
 
 #pragma unroll 1
   for (int step = 0; step * kBlocks < feed.visits(); ++step) {
     const Stage<kDim>& stage = feed.wait_for(step);
-    int32_t scores[8 * kBlocks][4];
-    const uint64_t queries = describe_tiles(feed.queries(), 8 * kDim);
-    const uint64_t keys = describe_tiles(shared_address(stage.keys), 8 * kDim);
-    begin_products();
-    first_product(int8_t{}, scores, queries, keys);
-#pragma unroll
-    for (int depth = 1; depth < kDim / 32; ++depth) {
-      start_product(int8_t{}, scores, queries + depth * 2 * kTileBytes / 16, keys + depth * 2 * kTileBytes / 16, true);
-    }
-    commit_products();
+    Exponents<kBlocks> exponents;
+    start_scores(exponents.scores, feed.queries(), stage);
     feed.request_ahead(step);
     // If the last step lacks its second block, old bytes stay there and count for nothing.
     Visit known[kBlocks] = {};
@@ -40,30 +75,10 @@ __global__ void __launch_bounds__(Feed::kGroups* kWarpgroup, groups_that_fit(Fee
       if (i == 0 || visit < feed.visits()) known[i] = Visit::of(stage.facts[i], feed.is_extra(visit));
     }
     wait_for_products<0>();
-    hold(scores);
-
-    Weights<kBlocks> weights;
-    rows.template weigh<kBlocks>(problem, scores, known, weights);
-
-#pragma unroll
-    for (int channel = 0; channel < kDim; channel += kChannels) {
-      int32_t products[kChannels / 8][4];
-      const uint64_t values = describe_tiles(shared_address(stage.values) + channel * kBlockRows, 8 * kBlockRows);
-      hold(weights);
-      begin_products();
-      first_product(uint8_t{}, products, weights[0], values);
-#pragma unroll
-      for (int depth = 1; depth < 2 * kBlocks; ++depth) {
-        const int offset = depth / 2 * kBlockBytes<kDim> + depth % 2 * 2 * kTileBytes;
-        start_product(uint8_t{}, products, weights[depth], values + offset / 16);
-      }
-      commit_products();
-      wait_for_products<0>();
-      hold(products), hold(weights);
-      if (channel + kChannels == kDim) feed.release(step);
-#pragma unroll
-      for (int tile = 0; tile < kChannels / 8; ++tile) rows.softmax.add(channel / 8 + tile, products[tile]);
-    }
+    hold(exponents.scores);
+    Weights weights[kBlocks];
+    rows.weigh(problem, known, exponents, weights);
+    add_values(rows.softmax, weights, stage, feed, step, params.zero);
   }
   rows.finish(problem);
 }
@@ -82,12 +97,9 @@ void hopper_attend(Call& call) {
   const int64_t multiprocessors = call.integer("multiprocessors", 1, 4096);
   Params params = {};
   const Codes queries = read_problem(call, params.problem);
-  const int tune = getenv("CK_TUNE") ? atoi(getenv("CK_TUNE")) : 0;
   with_dim(queries.dim, [&](auto dim) {
-    if (!params.problem.is_dense() || tune == 1)
-      return run<OwnFeed<dim()>>(call, params, queries.heads * queries.blocks);
-    params.sharing =
-        Sharing::plan(queries.heads, queries.blocks, groups_that_fit(dim()), tune == 2 ? 1 : multiprocessors);
+    if (!params.problem.is_dense()) return run<OwnFeed<dim()>>(call, params, queries.heads * queries.blocks);
+    params.sharing = Sharing::plan(queries.heads, queries.blocks, groups_that_fit(dim()), multiprocessors);
     run<SharedFeed<dim()>>(call, params, params.sharing.thread_blocks);
   });
 }

@@ -39,6 +39,7 @@ struct Sharing {
 struct Params {
   Problem problem;
   Sharing sharing;
+  uint32_t zero;  // which the assembler cannot know
 };
 
 template <int kDim>
@@ -46,6 +47,9 @@ struct alignas(128) Stage {
   uint8_t keys[blocks_in_step(kDim)][kBlockBytes<kDim>], values[blocks_in_step(kDim)][kBlockBytes<kDim>];
   BlockFacts facts[blocks_in_step(kDim)];
 };
+
+// The shuffle tells the compiler that the lanes agree on it.
+CK_DEVICE uint32_t own_warp() { return __shfl_sync(0xffffffffu, threadIdx.x / kWarp, 0); }
 
 CK_DEVICE Barrier barrier_at(const uint64_t& word) { return Barrier(shared_address(&word)); }
 
@@ -59,8 +63,8 @@ class OwnFeed {
   struct Shared {
     uint8_t queries[kBytes];
     Stage<kDim> stages[kStages];
-    uint64_t filled[kStages], has_queries;
-    Itinerary itineraries[kGroupWarps];  // the main loop has no registers for them
+    uint64_t filled[kStages];
+    Itinerary itinerary;
   };
 
   const int head, block;
@@ -71,25 +75,18 @@ class OwnFeed {
         problem_(params.problem),
         shared_(shared) {
     if (threadIdx.x == 0) {
-      const Barrier has_queries = barrier_at(shared.has_queries);
       barrier_at(shared.filled[0]).initialize(kGroupWarps), barrier_at(shared.filled[1]).initialize(kGroupWarps);
-      has_queries.initialize(1);
-      publish_barriers();
-      has_queries.arrive_expecting(kBytes);
-      has_queries.copy(queries(), problem_.queries.codes + int64_t{blockIdx.x} * kBytes, kBytes);
+      publish_shared();
     }
-    const Itinerary start(problem_, head, block);
-    if (threadIdx.x % kWarp == 0) shared.itineraries[threadIdx.x / kWarp] = start;
-    chosen_ = start.chosen_count;
-    __syncthreads();
+    chosen_ = shared.itinerary.list(problem_, head, block, 0);
     request(0);
   }
 
   CK_DEVICE bool has_block() const { return true; }
   CK_DEVICE int visits() const { return chosen_ + problem_.extra.count; }
   CK_DEVICE bool is_extra(int visit) const { return visit >= chosen_; }
-  CK_DEVICE uint32_t queries() const { return shared_address(shared_.queries); }
-  CK_DEVICE void wait_for_queries() const { barrier_at(shared_.has_queries).wait(0); }
+  CK_DEVICE uint8_t* queries() const { return shared_.queries; }
+  CK_DEVICE void sync_group() const { __syncthreads(); }
   CK_DEVICE void release(int) const {}
 
   CK_DEVICE const Stage<kDim>& wait_for(uint32_t step) const {
@@ -100,38 +97,35 @@ class OwnFeed {
   CK_DEVICE void request_ahead(int step) const {
     // Every warp is then done with the other stage.
     __syncthreads();
+    if (const uint32_t next = (step + 1) * kBlocks; next % Itinerary::kWindow == 0)
+      shared_.itinerary.list(problem_, head, block, next);
     request(step + 1);
   }
 
  private:
   // Each warp copies the keys or the values of one block.
   CK_DEVICE void request(uint32_t step) const {
-    const int first = step * kBlocks, warp = threadIdx.x / kWarp, own = warp / 2;
-    if (threadIdx.x % kWarp == 0 && first < visits()) {
-      Itinerary itinerary = shared_.itineraries[warp];
-      int index = itinerary.next(problem_, head, block, first);
-      if (kBlocks > 1 && first + 1 < visits()) {
-        const int second = itinerary.next(problem_, head, block, first + 1);
-        index = own ? second : index;
-      }
-      shared_.itineraries[warp] = itinerary;
-      const auto source = itinerary.locate<kDim>(problem_, first + own, index);
-      const Barrier filled = barrier_at(shared_.filled[step % kStages]);
-      const Stage<kDim>& stage = shared_.stages[step % kStages];
-      if (own >= kBlocks || first + own >= visits()) {
-        filled.arrive();
-      } else if (warp % 2) {
-        filled.arrive_expecting(kBytes);
-        filled.copy(shared_address(stage.values[own]), source.values, kBytes);
-      } else {
-        filled.arrive_expecting(kBytes + sizeof(BlockFacts));
-        filled.copy(shared_address(stage.keys[own]), source.keys, kBytes);
-        filled.copy(shared_address(&stage.facts[own]), source.facts, sizeof(BlockFacts));
-      }
+    if (step * kBlocks >= visits()) return;
+    const int own = warp_ / 2, visit = step * kBlocks + own;
+    const Barrier filled = barrier_at(shared_.filled[step % kStages]);
+    if (own >= kBlocks || visit >= visits()) {
+      if (is_elected()) filled.arrive();
+      return;
     }
-    __syncwarp();
+    const auto source = Source<kDim>::of(is_extra(visit) ? problem_.extra : problem_.keys, shared_.itinerary.at(visit));
+    const Stage<kDim>& stage = shared_.stages[step % kStages];
+    if (!is_elected()) return;
+    if (warp_ % 2) {
+      filled.arrive_expecting(kBytes);
+      filled.copy(shared_address(stage.values[own]), source.values, kBytes);
+    } else {
+      filled.arrive_expecting(kBytes + sizeof(BlockFacts));
+      filled.copy(shared_address(stage.keys[own]), source.keys, kBytes);
+      filled.copy(shared_address(&stage.facts[own]), source.facts, sizeof(BlockFacts));
+    }
   }
 
+  const uint32_t warp_ = own_warp();
   const Problem& problem_;
   Shared& shared_;
   int chosen_;
@@ -148,7 +142,7 @@ class SharedFeed {
   struct Shared {
     uint8_t queries[kGroups][kBytes];
     Stage<kDim> stages[kStages];
-    uint64_t filled[kStages], emptied[kStages], has_queries;
+    uint64_t filled[kStages], emptied[kStages];
   };
 
   int head, block;
@@ -160,39 +154,36 @@ class SharedFeed {
     const int groups = is_last ? params.sharing.last_groups : kGroups, per_head = (blocks + groups - 1) / groups;
     const int index = blockIdx.x - (is_last ? full_count : 0), first = index % per_head * groups,
               active = min(groups, blocks - first);
+    active_ = active;
     head = index / per_head + (is_last ? params.sharing.full_heads : 0);
+    first_key_block_ = problem_.first_key_block(head);
     block = group() < active ? first + group() : -1;
     if (threadIdx.x == 0) {
-      const Barrier has_queries = barrier_at(shared.has_queries);
       for (int stage = 0; stage < kStages; ++stage) {
         barrier_at(shared.filled[stage]).initialize(1),
             barrier_at(shared.emptied[stage]).initialize(active * kGroupWarps);
       }
-      has_queries.initialize(1);
-      publish_barriers();
-      has_queries.arrive_expecting(active * kBytes);
-      has_queries.copy(queries(), problem_.queries.codes + int64_t{head * blocks + first} * kBytes, active * kBytes);
-#pragma unroll 1
-      for (int step = 0; step < kAhead; ++step) request(step);
+      publish_shared();
     }
     __syncthreads();
+    if (warp_ < kAhead) request(warp_);
   }
 
   CK_DEVICE bool has_block() const { return block >= 0; }
   CK_DEVICE int visits() const { return problem_.keys.count; }
   CK_DEVICE bool is_extra(int) const { return false; }
-  CK_DEVICE uint32_t queries() const { return shared_address(shared_.queries[group()]); }
-  CK_DEVICE void wait_for_queries() const { barrier_at(shared_.has_queries).wait(0); }
+  CK_DEVICE uint8_t* queries() const { return shared_.queries[group()]; }
+  CK_DEVICE void sync_group() const { sync_warpgroup(group()); }
 
   CK_DEVICE const Stage<kDim>& wait_for(uint32_t step) const {
     barrier_at(shared_.filled[step % kStages]).wait(step / kStages % 2);
     return shared_.stages[step % kStages];
   }
 
-  // The first warpgroup always exists.
-  CK_DEVICE void request_ahead(uint32_t step) const {
-    if (threadIdx.x == step % kGroupWarps * kWarp) request(step + kAhead);
-    __syncwarp();
+  CK_DEVICE void request_ahead(uint32_t step) {
+    if (step != own_request_) return;
+    own_request_ += active_ * kGroupWarps;
+    request(step + kAhead);
   }
 
   CK_DEVICE void release(uint32_t step) const {
@@ -200,15 +191,16 @@ class SharedFeed {
   }
 
  private:
-  static CK_DEVICE int group() { return threadIdx.x / kWarpgroup; }
+  CK_DEVICE int group() const { return warp_ / kGroupWarps; }
 
   CK_DEVICE void request(uint32_t step) const {
     const int first = step * kBlocks, count = min(kBlocks, visits() - first);
     if (count <= 0) return;
-    const auto source = Source<kDim>::of(problem_.keys, problem_.first_key_block(head) + first);
+    const auto source = Source<kDim>::of(problem_.keys, first_key_block_ + first);
     const Barrier filled = barrier_at(shared_.filled[step % kStages]);
     const Stage<kDim>& stage = shared_.stages[step % kStages];
     barrier_at(shared_.emptied[step % kStages]).wait((step / kStages + 1) % 2);
+    if (!is_elected()) return;
     filled.arrive_expecting(count * (2 * kBytes + sizeof(BlockFacts)));
     filled.copy(shared_address(stage.keys), source.keys, count * kBytes);
     filled.copy(shared_address(stage.facts), source.facts, count * sizeof(BlockFacts));
@@ -217,6 +209,9 @@ class SharedFeed {
 
   const Problem& problem_;
   Shared& shared_;
+  int active_, first_key_block_;
+  const uint32_t warp_ = own_warp();
+  uint32_t own_request_ = warp_;
 };
 
 }  // namespace ck::attention

@@ -6,11 +6,18 @@
 
 namespace ck::sm90 {
 
-// Makes the barriers that this thread has initialized visible to the copy engine.
-CK_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes what this thread has written to shared memory, barriers too, visible to the copy engine and the tensor cores.
+CK_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Among the 128 threads of one warpgroup. Barrier 0 is that of __syncthreads.
 CK_DEVICE void sync_warpgroup(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory"); }
+
+// True in one lane of a whole warp. Unlike a test of the lane's number, this keeps the work in uniform registers.
+CK_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred won; elect.sync _|won, 0xffffffff; selp.u32 %0, 1, 0, won; }" : "=r"(elected));
+  return elected;
+}
 
 class Barrier {
  public:

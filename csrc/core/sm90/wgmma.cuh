@@ -88,21 +88,26 @@ CK_WGMMA_ALL_TYPES(256)
 
 #define CK_INTEGER_WGMMA(columns, types) \
   "wgmma.mma_async.sync.aligned.m64n" #columns "k32.s32." types " {" CK_NAMES_##columns "}, "
-#define CK_BYTES_WGMMA(name, columns, kind, adds, a_names)                                            \
-  CK_DEVICE void name(uint8_t, int32_t (&sums)[columns / 8][4], const uint32_t (&a)[4], uint64_t b) { \
-    [[maybe_unused]] uint32_t unused[2];                                                              \
-    asm volatile(CK_INTEGER_WGMMA(columns, "u8.u8") a_names ", %0, " adds ";"                         \
-                 : "+l"(b), "=r"(unused[0]), "=r"(unused[1]), CK_SUMS_##columns(kind, 0)              \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                       \
+#define CK_ATTENTION_WGMMAS(columns, a_names)                                                                  \
+  CK_DEVICE void first_product(int8_t, int32_t (&sums)[columns / 8][4], uint64_t a, uint64_t b) {              \
+    [[maybe_unused]] uint32_t unused;                                                                          \
+    asm volatile(CK_INTEGER_WGMMA(columns, "s8.s8") "%0, %1, 0;"                                               \
+                 : "+l"(a), "+l"(b), "=r"(unused), CK_SUMS_##columns("=r", 0));                                \
+  }                                                                                                            \
+  CK_DEVICE void first_product(uint8_t, int32_t (&sums)[columns / 8][4], const uint32_t (&a)[4], uint64_t b) { \
+    [[maybe_unused]] uint32_t unused[2];                                                                       \
+    asm volatile(CK_INTEGER_WGMMA(columns, "u8.u8") a_names ", %0, 0;"                                         \
+                 : "+l"(b), "=r"(unused[0]), "=r"(unused[1]), CK_SUMS_##columns("=r", 0)                       \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                \
+  }                                                                                                            \
+  CK_DEVICE void start_product(uint8_t, int32_t (&sums)[columns / 8][4], const uint32_t (&a)[4], uint64_t b,   \
+                               uint32_t adds) {                                                                \
+    [[maybe_unused]] uint32_t unused;                                                                          \
+    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %1, 0;\n" CK_INTEGER_WGMMA(columns, "u8.u8") a_names    \
+                 ", %0, adds; }"                                                                               \
+                 : "+l"(b), "+r"(adds), "=r"(unused), CK_SUMS_##columns("+r", 0)                               \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                                \
   }
-#define CK_ATTENTION_WGMMAS(columns, a_names)                                                     \
-  CK_DEVICE void first_product(int8_t, int32_t (&sums)[columns / 8][4], uint64_t a, uint64_t b) { \
-    [[maybe_unused]] uint32_t unused;                                                             \
-    asm volatile(CK_INTEGER_WGMMA(columns, "s8.s8") "%0, %1, 0;"                                  \
-                 : "+l"(a), "+l"(b), "=r"(unused), CK_SUMS_##columns("=r", 0));                   \
-  }                                                                                               \
-  CK_BYTES_WGMMA(first_product, columns, "=r", "0", a_names)                                      \
-  CK_BYTES_WGMMA(start_product, columns, "+r", "1", a_names)
 
 // first_product overwrites the sums, whose registers are free until then. Products of uint8 take their left operand
 // from registers, as in core/mma.cuh.

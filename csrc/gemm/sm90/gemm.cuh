@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) gemm_kernel(const __grid_co
       place.filled().initialize(1);
       place.emptied().initialize(Tile::kConsumers * kWarpgroup / kWarp);
     }
-    publish_barriers();
+    publish_shared();
   }
   __syncthreads();
 
