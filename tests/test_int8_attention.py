@@ -80,9 +80,9 @@ def test_zeros_and_constants_come_through_exactly(tiered):
 def test_float16_extremes(tiered, size):
     q, k, v = (x.sign() * size for x in qkv(tiered, dtype=torch.float16))
     k[:, :, :130] = q
-    result = attend(tiered, q, k, v)
-    assert result.isfinite().all()
-    assert error(result, dense(q, k, v)) < 0.02
+    for result in (attend(tiered, q, k, v), in_two_steps(tiered, q, k, v)):
+        assert result.isfinite().all()
+        assert error(result, dense(q, k, v)) < 0.02
 
 
 @pytest.mark.parametrize("spoiled", range(3))

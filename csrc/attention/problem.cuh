@@ -114,6 +114,12 @@ struct Visit {
   }
 };
 
+// The codes of v reach a little beyond its range, and so perhaps beyond that of float16.
+template <class T, int N>
+CK_DEVICE void store_results(T* target, const Floats<N>& results) {
+  store_floats(target, std::is_same_v<T, Float16> ? saturate<T>(results, FLT_MAX) : results);
+}
+
 // A warp's 16 queries.
 template <int kDim, bool kTakesBias = true>
 class WarpRows {
@@ -240,7 +246,7 @@ class WarpRows {
       for (int tile = 0; tile < kDim / 8; ++tile) {
         const float (&sums)[4] = softmax.sums[tile];
         if (8 * tile < out.channels)
-          store_floats(target + column(tile, 0), Floats<2>{sums[2 * half], sums[2 * half + 1]});
+          store_results(target + column(tile, 0), Floats<2>{sums[2 * half], sums[2 * half + 1]});
       }
     }
   }

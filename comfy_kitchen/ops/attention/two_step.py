@@ -157,12 +157,13 @@ def _attend_eager(
     (_, heads, queries, keys, channels), _, mask = others
     out = _empty_result(q, k, v, q_scale, k_scale, v_scale, *others)
     mask = None if mask is None else mask.expand(*out.shape[:3], keys)
+    largest = torch.finfo(out.dtype).max  # which the codes of v may pass a little
     for head in range(len(q)):
         index, shared = divmod(head, heads), head // (len(q) // len(k))
         decoded = (
             codec.decode_queries(q[head], q_scale[head])[:queries],
             codec.decode_keys(k[shared], k_scale[shared])[:keys],
-            codec.decode_values(v[shared], v_scale[shared])[:keys, :channels],
+            codec.decode_values(v[shared], v_scale[shared])[:keys, :channels].clamp_(-largest, largest),
         )
         attend_head(*decoded, 1.0, (lambda rows: None) if mask is None else mask[index].__getitem__, out[index])
     return out

@@ -187,6 +187,8 @@ class SharedFeed {
   }
 
   CK_DEVICE void release(uint32_t step) const {
+    // One lane arrives for all, which have each read the facts.
+    __syncwarp();
     if (threadIdx.x % kWarp == 0) barrier_at(shared_.emptied[step % kStages]).arrive();
   }
 
