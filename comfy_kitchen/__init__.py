@@ -2,6 +2,7 @@
 
 from comfy_kitchen import allocation as allocation
 from comfy_kitchen import backends as backends
+from comfy_kitchen import checks as checks
 from comfy_kitchen import constraints as constraints
 from comfy_kitchen import exceptions as exceptions
 from comfy_kitchen import float_utils as float_utils

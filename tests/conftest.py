@@ -1,21 +1,26 @@
+import functools
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 
+import emulation
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import GPU_BACKEND, Target, as_card
 
 import comfy_kitchen as ck
-from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime import devices, trust
 from comfy_kitchen.runtime.selector import selection
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# A wrong kernel must fail its test, not be replaced. tests/test_checks.py turns this on.
+os.environ[trust.SETTING] = "off"
 
 
 def pytest_addoption(parser):
@@ -48,18 +53,32 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(params=[*TARGETS, pytest.param(86, id="native-86", marks=pytest.mark.gpu)])
-def tiered(request):
-    """As `target`, for the ops that need matrix units. Hopper also runs the kernels that RTX cards get."""
-    if request.param != 86:
-        if request.param.is_native and not ck.int8_attention_is_available():
-            pytest.skip("this card has no matrix kernels")
+@pytest.fixture(scope="session")
+def emulated(tmp_path_factory):
+    """Gives the extension module of an emulated AMD card, by name."""
+    if sys.platform != "linux" or not shutil.which("g++") or not emulation.PYTHON_HEADER.exists():
+        pytest.skip("needs Linux, g++ and Python's headers")
+    folder = tmp_path_factory.mktemp("emulated")
+    emulation.build(folder)
+    return functools.cache(functools.partial(emulation.Emulated, folder))
+
+
+OTHER_TIERS = [pytest.param(arch, id=f"native-{arch}", marks=pytest.mark.gpu) for arch in (70, 86)]
+
+
+@pytest.fixture(params=[*TARGETS, *OTHER_TIERS, pytest.param("RDNA3", id="emulated")])
+def tiered(request, registry, monkeypatch):
+    """As `target`, and with the kernels that other cards get: on Hopper, and emulated."""
+    if isinstance(request.param, Target):
         yield request.param
-        return
-    if devices.card(torch.device("cuda", 0)).tier != "sm90":
-        pytest.skip("the native target is that tier already")
-    with as_card(86):
-        yield Target("cuda", GPU_BACKEND)
+    elif request.param in emulation.CARDS:
+        emulation.register("emulated", request.getfixturevalue("emulated")(request.param), monkeypatch)
+        yield Target("cpu", "emulated")
+    elif devices.card(torch.device("cuda", 0)).tier != "sm90":
+        pytest.skip("only Hopper stands in for other cards")
+    else:
+        with as_card(request.param):
+            yield Target("cuda", GPU_BACKEND)
 
 
 @pytest.fixture(scope="session")

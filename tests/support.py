@@ -43,7 +43,7 @@ class Target:
 
     def call(self, name, *args, kernel=None, **kwargs):
         """Naming the backend rules out a fallback. `kernel` asserts which native kernel serves the call."""
-        if kernel and self.is_native:
+        if kernel and self.is_native and self.device == "cuda":
             assert ck.explain(name, *args, **kwargs).kernel == kernel
         return getattr(ck, name)(*args, backend=self.backend, **kwargs)
 
@@ -129,7 +129,7 @@ def assert_same_bits(got, want):
 
 
 def on_gpu(tensor, index=0, **changes):
-    """Describes a CPU tensor to a binding as if it were on a GPU. Only for `plan`, which launches nothing."""
+    """Describes a CPU tensor to a binding as if it were on a GPU. Only for `plan`, or for emulated kernels."""
     facts = {"address": tensor.data_ptr(), "shape": tensor.shape, "strides": tensor.stride(), **changes}
     return SimpleNamespace(
         data_ptr=lambda: facts["address"],
@@ -144,7 +144,8 @@ def on_gpu(tensor, index=0, **changes):
 def as_card(arch):
     """Dispatch chooses as on that NVIDIA card: for GPU tensors, and for CPU tensors in `plans_without_gpu`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(devices.ARCH_OVERRIDE, str(arch))
+        if arch:
+            patch.setenv(devices.ARCH_OVERRIDE, str(arch))
         patch.setattr(devices, "card", functools.cache(devices.card.__wrapped__))
         patch.setattr(ck.registry, "choices", {})
         yield

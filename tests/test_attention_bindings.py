@@ -93,6 +93,7 @@ VALID = {
     "hopper_attend": {"multiprocessors": 132, **CODED, **PROBLEM},
     "hopper_attend from floats": {"multiprocessors": 132, **FLOATING, **PROBLEM},
 }
+VALID |= {f"simt_{name}": VALID[name] for name in ("promote_keys", "attend", "attend from floats")}
 OPERANDS = [(binding, name) for binding, call in VALID.items() for name in call if torch.is_tensor(call[name])]
 
 
@@ -105,7 +106,8 @@ def plan(kernels, binding, **changes):
 
 @pytest.mark.parametrize("binding", VALID)
 def test_a_valid_call_lacks_only_a_gpu(kernels, binding):
-    assert plan(kernels, binding)[0] == ("sm90" if "hopper" in binding else "mma")
+    tier = "sm90" if "hopper" in binding else "mma" if binding.startswith(("attend", "promote")) else "simt"
+    assert plan(kernels, binding)[0] == tier
     with pytest.raises(ValueError, match="device must be a GPU"):
         getattr(kernels, binding.split()[0])(*VALID[binding].values())
 
@@ -170,9 +172,9 @@ def test_more_blocks_than_the_indices_hold(kernels, binding):
         plan(kernels, binding, **{name: on_gpu(good, shape=huge.shape, strides=huge.stride())})
 
 
-@pytest.mark.parametrize("arch", [75, 86, 90, 120])
+@pytest.mark.parametrize("arch", [70, 75, 86, 90, 120])
 def test_every_op_passes_its_own_bindings(kernels, arch):
-    plan(kernels, "attend")
+    plan(kernels, "attend" if arch > 70 else "simt_attend")
     x = torch.randn(2, 300, 3, 72).half()
     lengths = torch.full((5,), 9, dtype=torch.int32)
     with as_card(arch):

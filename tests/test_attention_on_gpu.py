@@ -13,12 +13,6 @@ pytestmark = pytest.mark.gpu
 GPU = Target("cuda", GPU_BACKEND)
 
 
-@pytest.fixture(autouse=True)
-def _has_kernels():
-    if not ck.int8_attention_is_available():
-        pytest.skip("this card has no attention kernels")
-
-
 def decoded(packed, head):
     return (
         codec.decode_queries(packed.q[head], packed.q_scale[head]),
@@ -41,7 +35,7 @@ def test_the_codes_are_those_of_the_pytorch_version(channels):
 @pytest.mark.parametrize("channels", [64, 128, 256])
 @pytest.mark.parametrize("sizes", [(64, 64), (64, 128), (200, 700)], ids=str)
 def test_either_backend_reads_the_others_codes(tiered, channels, sizes):
-    if not tiered.is_native:
+    if tiered != GPU:
         pytest.skip("compares the kernels with this backend")
     q, k, v = (GPU.randn(1, 2, count, channels, dtype=torch.float32) for count in (*sizes, sizes[1]))
     for writer in (GPU_BACKEND, "eager"):
@@ -81,7 +75,7 @@ def require_memory(gibibytes):
 
 
 def test_300_000_keys_at_56_heads(tiered):
-    if not tiered.is_native:
+    if tiered != GPU:
         pytest.skip("too slow without the kernels")
     require_memory(20)
     k, v = (torch.empty(1, 300_000, 56, 128, device="cuda", dtype=torch.bfloat16).normal_() for _ in range(2))

@@ -34,6 +34,8 @@ def test_doctor_on_this_machine(python):
 
 @pytest.mark.gpu
 def test_doctor_finds_one_runtime_and_it_is_torchs(python):
+    if doctor.selection.chosen.mismatch(doctor.selection.torch_build):
+        pytest.skip("a variant for another runtime is forced")
     report = json.loads(python("-m", "comfy_kitchen", "doctor", "--json").stdout)
     assert [runtime["used_by_torch"] for runtime in report["runtimes"]] == [True]
     assert {gpu["rounds_passed"] for gpu in report["gpus"]} == {3}

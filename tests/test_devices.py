@@ -1,10 +1,17 @@
 """Which kernel tier a card gets, and the settings that steer the linear layers."""
 
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import as_card
 
+import comfy_kitchen as ck
+from comfy_kitchen.ops import gemm, integer_product
 from comfy_kitchen.runtime import devices, scratch
+from comfy_kitchen.runtime.op import OPS
+from comfy_kitchen.runtime.selector import selection
 
 H100 = "NVIDIA H100", 90, 90, True
 
@@ -66,3 +73,59 @@ def test_the_driver_tells_which_code_runs():
         assert 70 <= devices.card(device).compiled <= 10 * major + minor
         with as_card(70):
             assert devices.card(device).tier == "simt"
+
+
+@pytest.fixture
+def mixed_machine(monkeypatch):
+    """An H100, an RTX 2060 and a card that the build does not cover, with the first as the current one."""
+
+    def probe(index):
+        if index == 2:
+            raise RuntimeError("no kernel image is available")
+        return [90, 75][index]
+
+    facts = [("H100", 9, 0, 132), ("GeForce RTX 2060", 7, 5, 30), ("GeForce GTX 1080", 6, 1, 20)]
+    names = "name", "major", "minor", "multi_processor_count"
+    found = [SimpleNamespace(**dict(zip(names, row, strict=True))) for row in facts]
+    chosen = SimpleNamespace(package="plugin", architectures=("75-real", "90a-real"))
+    monkeypatch.delenv(devices.ARCH_OVERRIDE, raising=False)
+    monkeypatch.setattr(torch.version, "hip", None)
+    for name, function in {
+        "get_device_properties": lambda device: found[device.index],
+        "is_available": lambda: True,
+        "device_count": lambda: 3,
+        "current_device": lambda: 0,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr(selection, "module", SimpleNamespace(probe=probe))
+    monkeypatch.setattr(selection, "chosen", chosen)
+    monkeypatch.setattr(devices, "card", functools.cache(devices.card.__wrapped__))
+    monkeypatch.setattr(devices, "native_obstacle", functools.cache(devices.native_obstacle.__wrapped__))
+    return found
+
+
+def test_each_gpu_of_a_machine_has_its_own_facts_and_plans(mixed_machine):
+    hopper, turing = (devices.card(torch.device("cuda", index)) for index in (0, 1))
+    assert [(card.tier, card.multiprocessors) for card in (hopper, turing)] == [("sm90", 132), ("mma", 30)]
+    plans = [gemm.int8_kernel(card, 4096, 4096, 4096) for card in (hopper, turing, hopper)]
+    assert plans[0] == plans[2] == ("hopper_gemm", (132, 128, 256))
+    assert plans[1] == ("int8_gemm", (128, 128))
+    with pytest.warns(RuntimeWarning, match="cannot run on GPU 2"):
+        answers = [ck.int8_attention_is_available(device) for device in (None, 2, "cuda:1", "cuda:3")]
+    assert answers == [True, False, True, False]
+
+
+def test_choices_are_remembered_for_each_device():
+    keys = [OPS["adaln"]._key(None, (x,)) for x in (torch.empty(4), torch.empty(4, device="meta"), torch.empty(4))]
+    assert keys[0] == keys[2] != keys[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_cdna"), [("gfx942:sramecc+:xnack-", True), ("gfx1030", False), ("gfx1201", False), ("gfx906", False)]
+)
+def test_only_amds_large_cards_leave_int8_products_to_torch(mixed_machine, monkeypatch, name, is_cdna):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(integer_product, "has_int_mm", lambda device: True)
+    mixed_machine[1].gcnArchName, device = name, torch.device("cuda", 1)
+    assert (devices.card(device).tier, devices.card(device).gfx) == ("simt", name.partition(":")[0])
+    assert integer_product.has_matrix_kernels(object(), device, 64) is not is_cdna

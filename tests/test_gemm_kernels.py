@@ -25,6 +25,7 @@ INTEGER_KERNELS = [
     *kernel_cases("hopper_gemm", gemm.HOPPER_TILES, 4),
     *kernel_cases("int8_gemm", gemm.MMA_TILES),
     *kernel_cases("int4_gemm", gemm.INT4_TILES),
+    *kernel_cases("simt_gemm", [()]),
     *kernel_cases("int8_few_rows", [()]),
     *kernel_cases("int4_few_rows", [()]),
 ]
@@ -33,7 +34,11 @@ INTEGER_KERNELS = [
 def require(binding, options):
     card = devices.card(torch.device("cuda", 0))
     too_large = binding == "int8_gemm" and options not in gemm.TURING_TILES and card.capability < (8, 0)
-    if card.tier == "simt" or (binding == "hopper_gemm" and card.tier != "sm90") or too_large:
+    if (
+        (card.tier == "simt" and binding != "simt_gemm")
+        or (binding == "hopper_gemm" and card.tier != "sm90")
+        or too_large
+    ):
         pytest.skip("not a kernel of this card")
 
 
@@ -152,6 +157,7 @@ VALID = {
     "hopper_gemm": INT8 | HOPPER,
     "int8_gemm": INT8 | TILE,
     "int4_gemm": INT8 | TILE,
+    "simt_gemm": INT8,
     "int8_few_rows": INT8,
     "int4_few_rows": {"a": codes(4, 64), "weight": codes(16, 32)},
     "w4a8_few_rows": {"a": codes(4, 64), "outputs": 16, **STORED, "correction": None, "group_size": 16},
@@ -172,7 +178,7 @@ def plan(kernels, binding, **changes):
 
 @pytest.mark.parametrize("binding", VALID)
 def test_bindings_check_every_tensor(kernels, binding):
-    assert plan(kernels, binding)[0] == ("sm90" if binding.startswith("hopper") else "mma")
+    assert plan(kernels, binding)[0] == {"hopper_gemm": "sm90", "simt_gemm": "simt"}.get(binding, "mma")
     for name, tensor in (VALID[binding] | EPILOGUE).items():
         if not torch.is_tensor(tensor):
             continue
@@ -193,6 +199,7 @@ def test_bindings_check_every_tensor(kernels, binding):
     [
         ("int8_gemm", {"tile_rows": 96}, "tile_rows, tile_columns: this kernel has no tile"),
         ("int8_gemm", {"a": codes(4, 2**17)}, "a: the rows are so long"),
+        ("simt_gemm", {"a": codes(4, 2**17)}, "a: the rows are so long"),
         ("int4_gemm", {"a": codes(4, 2**16)}, "a: the rows are so long"),
         ("int8_gemm", {"a": codes(1, 64).expand(4, 64)}, "a: rows must not overlap"),
         ("int8_gemm", {"a": codes(2, 3, 64)[:, :2]}, "a: the rows must be evenly spaced"),

@@ -130,7 +130,9 @@ def test_two_steps_keep_no_input_and_can_be_repeated(tiered, channels):
         ck.prequantize_int8_attention(q, k, v, 0.07, mask, backend=tiered.backend),
     )
     if tiered.is_native:
-        assert_same_bits(ck.int8_attention_from_prequantized(packed), attend(tiered, q, k, v, 0.07, mask))
+        assert_same_bits(
+            ck.int8_attention_from_prequantized(packed, backend=tiered.backend), attend(tiered, q, k, v, 0.07, mask)
+        )
     inputs = [weakref.ref(x.zero_()) for x in (q, k, v)]
     del q, k, v
     gc.collect()

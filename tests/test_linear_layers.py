@@ -1,7 +1,6 @@
 """What all linear layers share: kernel tiers, bounded scratch memory, `out=`, and an input that is quantized once."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -16,7 +15,8 @@ from weights import make_weight
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli.measure import peak_bytes
-from comfy_kitchen.runtime import scratch
+from comfy_kitchen.ops.integer_sums import has_int_mm
+from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.tensor import QuantizedTensor, grouped_linear
 
 BF16 = torch.bfloat16
@@ -58,14 +58,14 @@ def call_of(layer, rows, outputs=512, inputs=512, device="cpu", dtype=BF16):
 
 PLANS = {
     # layer, rows: the last kernel on sm_70, sm_75, sm_86, sm_90 and sm_120
-    ("int8", 1): "vector int8_few_rows int8_few_rows int8_few_rows int8_few_rows",
-    ("int8", 99): "vector int8_gemm int8_gemm int8_gemm int8_gemm",
-    ("int8/odd", 99): "scalar int8_gemm int8_gemm int8_gemm int8_gemm",
-    ("w4a4", 9): "vector int4_few_rows int4_few_rows int4_few_rows int4_few_rows",
-    ("w4a4", 99): "vector int4_gemm int4_gemm int8_gemm int8_gemm",
-    ("w4a4/int8", 99): "vector int8_gemm int8_gemm int8_gemm int8_gemm",
-    ("w4a8/table", 9): "vector w4a8_few_rows w4a8_few_rows w4a8_few_rows w4a8_few_rows",
-    ("w4a8/table", 99): "vector int8_gemm int8_gemm int8_gemm int8_gemm",
+    ("int8", 1): "int8_gemm int8_few_rows int8_few_rows int8_few_rows int8_few_rows",
+    ("int8", 99): "int8_gemm int8_gemm int8_gemm int8_gemm int8_gemm",
+    ("int8/odd", 99): "int8_gemm int8_gemm int8_gemm int8_gemm int8_gemm",
+    ("w4a4", 9): "int8_gemm int4_few_rows int4_few_rows int4_few_rows int4_few_rows",
+    ("w4a4", 99): "int8_gemm int4_gemm int4_gemm int8_gemm int8_gemm",
+    ("w4a4/int8", 99): "int8_gemm int8_gemm int8_gemm int8_gemm int8_gemm",
+    ("w4a8/table", 9): "int8_gemm w4a8_few_rows w4a8_few_rows w4a8_few_rows w4a8_few_rows",
+    ("w4a8/table", 99): "int8_gemm int8_gemm int8_gemm int8_gemm int8_gemm",
     ("awq", 9): "int4_groups_to_floats int4_groups_to_floats awq_few_rows awq_few_rows awq_few_rows",
     ("svdquant", 99): "int4_groups_to_floats int4_groups_to_floats svdquant_gemm svdquant_gemm svdquant_gemm",
 }
@@ -93,7 +93,7 @@ def test_hopper_decodes_svdquant_for_many_rows(kernels):
 @pytest.mark.parametrize("arch", [None, 70, 75, 86])
 @every_layer
 def test_each_tier_agrees_with_pytorch(layer, arch):
-    with as_card(arch) if arch else nullcontext():
+    with as_card(arch):
         for rows, dtype in [(1, BF16), (8, torch.float16), (17, BF16), (32, BF16), (33, torch.float16), (1100, BF16)]:
             name, arguments = call_of(layer, rows, 768, 1280, "cuda", dtype)
             wanted = arguments | ({"linear_dtype": "int8"} if layer == "w4a4" and _widens_nibbles() else {})
@@ -102,6 +102,19 @@ def test_each_tier_agrees_with_pytorch(layer, arch):
                 getattr(ck, name)(**wanted, backend="eager"),
             )
             assert relative_error(got, want) < torch.finfo(dtype).eps, (rows, ck.explain(name, **arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", ["int8", "int8/odd", "w4a8/table"])
+def test_the_epilogue_after_torchs_product_as_on_an_mi300(layer, monkeypatch):
+    name, arguments = call_of(layer, 70, device="cuda")
+    if not has_int_mm(arguments["x"].device):
+        pytest.skip("torch has no INT8 product here")
+    want = getattr(ck, name)(**arguments, backend=GPU_BACKEND)
+    monkeypatch.setattr(devices, "card", lambda device: devices.Card((9, 4), gfx="gfx942"))
+    monkeypatch.setattr(ck.registry, "choices", {})
+    assert ck.explain(name, **arguments).kernel in ("vector", "scalar")
+    assert_same_bits(getattr(ck, name)(**arguments, backend=GPU_BACKEND), want)
 
 
 def _widens_nibbles():
@@ -118,13 +131,13 @@ def test_matrix_kernels_serve_a_gpu_that_has_them(layer, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("arch", [None, 86])
+@pytest.mark.parametrize("arch", [None, 70, 86])
 def test_a_result_past_2_to_the_31_elements(arch):
     if torch.cuda.mem_get_info()[0] < 6 << 30:
         pytest.skip("needs 6 GiB")
     _, arguments = call_of("int8", 1, 65536, 16, "cuda")
     x, layer = torch.randn(32769, 16, device="cuda"), (arguments["weight"], arguments["weight_scale"])
-    with as_card(arch) if arch else nullcontext():
+    with as_card(arch):
         out = ck.int8_linear(x, *layer, backend=GPU_BACKEND)
         for rows in (slice(3), slice(-3, None)):
             assert_same_bits(out[rows], ck.int8_linear(x[rows], *layer))
@@ -163,7 +176,7 @@ def test_a_float_input_never_meets_a_whole_decoded_weight(target, kind, mode):
 def test_scratch_memory_is_bounded(layer, arch):
     name, arguments = call_of(layer, 1024, 8192, 2048, "cuda")
     out = getattr(ck, name)(**arguments)
-    with as_card(arch) if arch else nullcontext(), small_scratch(4 << 20):
+    with as_card(arch), small_scratch(4 << 20):
         peak = peak_bytes(lambda: getattr(ck, name)(**arguments, out=out), out.device)
         # The codes take half of x's bytes, and are copied once where rows need padding.
         assert peak <= 1.1 * scratch.scratch_bytes() + arguments["x"].nbytes
@@ -291,7 +304,7 @@ def test_bad_arguments_are_named(bad_call, message):
 def test_a_new_thread_a_side_stream_and_a_graph_give_the_same(layer, arch):
     (name, arguments), stream, graph = call_of(layer, 200, device="cuda"), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     call = partial(getattr(ck, name), **arguments, backend=GPU_BACKEND)
-    with as_card(arch) if arch else nullcontext(), ThreadPoolExecutor(1) as pool:
+    with as_card(arch), ThreadPoolExecutor(1) as pool:
         assert_same_bits(call(), pool.submit(call).result())
         with torch.cuda.graph(graph, stream=stream):
             replayed = call()

@@ -107,7 +107,7 @@ def test_version_info():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_fp8_takes_torchs_product_where_the_gpu_has_one(dtype, monkeypatch):
-    if torch.cuda.get_device_capability() < (8, 9) or torch.version.hip:
+    if scaled_product.capability(torch.device("cuda", 0)) < (8, 9) or torch.version.hip:
         pytest.skip("needs FP8 tensor cores")
     monkeypatch.setattr(scaled_product, "decoded_product", None)
     (arguments, wanted), bias = product_case("fp8", 19, 32, 64, "cuda"), torch.randn(32).to(dtype)

@@ -6,10 +6,11 @@ import argparse
 from collections.abc import Sequence
 
 from comfy_kitchen._version import __version__
-from comfy_kitchen.cli import audit, bench, demo, doctor
+from comfy_kitchen.cli import audit, bench, check, demo, doctor
 
 COMMANDS = {
     "doctor": doctor,
+    "check": check,
     "demo": demo,
     "bench": bench,
     "audit": audit,

@@ -32,7 +32,7 @@ def _word(text: str) -> str:
     return text.strip().lower()
 
 
-def _device(text: str) -> torch.device:
+def parse_device(text: str) -> torch.device:
     kind, _, index = _word(text).partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
         raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:N, not {text!r}")
@@ -42,14 +42,16 @@ def _device(text: str) -> torch.device:
 
 
 def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", type=_device, help="cpu, cuda or cuda:N (default: the first GPU, if there is one)")
+    parser.add_argument(
+        "--device", type=parse_device, help="cpu, cuda or cuda:N (default: the first GPU, if there is one)"
+    )
     parser.add_argument("--shape", type=_word, choices=SHAPES, help="default: flux on a GPU, small on a CPU")
     parser.add_argument("--dtype", type=_word, choices=DTYPES, help="default: bf16 where the device has it")
 
 
 class Workload:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.device: torch.device = arguments.device or _device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device: torch.device = arguments.device or parse_device("cuda" if torch.cuda.is_available() else "cpu")
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self.device)

@@ -141,8 +141,15 @@ def _mma_tile(card: Card, rows: int, columns: int, depth_bytes: int, nibbles: bo
     return _fastest(tiles, card, rows, columns, depth_bytes)
 
 
+def streams_weight(card: Card, codes: Tensor) -> bool:
+    """Whether the kernels for few rows take these against a packed weight."""
+    return card.tier != "simt" and codes.numel() <= FEW_ROWS * codes.shape[-1]
+
+
 def int8_kernel(card: Card, rows: int, outputs: int, depth: int) -> tuple[str, tuple[int, ...]]:
     """The binding, and its arguments between the operands and the epilogue."""
+    if card.tier == "simt":
+        return "simt_gemm", ()
     if rows <= FEW_INT8_ROWS:
         return "int8_few_rows", ()
     if card.tier == "sm90":

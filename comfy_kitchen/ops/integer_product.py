@@ -10,7 +10,7 @@ from torch import Tensor
 from comfy_kitchen.ops import gemm
 from comfy_kitchen.ops.convrot import untile
 from comfy_kitchen.ops.gemm import Epilogue
-from comfy_kitchen.ops.integer_sums import INT32_TERMS, block_rows, exact_sums
+from comfy_kitchen.ops.integer_sums import INT32_TERMS, block_rows, exact_sums, has_int_mm
 from comfy_kitchen.ops.layer import add_residual, layer_result
 from comfy_kitchen.ops.rows import with_packed_rows
 from comfy_kitchen.runtime import devices
@@ -39,8 +39,10 @@ class Int8Weight(NamedTuple):
         return untile(self.codes[part]) if self.tiled else self.codes[part], epilogue
 
 
-def has_matrix_kernels(kernels: Any, card: Card, depth: int) -> bool:
-    return kernels is not None and card.tier != "simt" and 0 < depth <= INT32_TERMS
+def has_matrix_kernels(kernels: Any, device: torch.device, depth: int) -> bool:
+    if kernels is None or not 0 < depth <= INT32_TERMS:
+        return False
+    return not (devices.card(device).is_cdna and has_int_mm(device))
 
 
 def integer_product(kernels: Any, codes: Tensor, weight: IntegerWeight, epilogue: Epilogue) -> None:
@@ -49,7 +51,7 @@ def integer_product(kernels: Any, codes: Tensor, weight: IntegerWeight, epilogue
     if out.numel() == 0 or out.is_meta:
         return
     card = devices.card(out.device)
-    on_matrix_kernels = has_matrix_kernels(kernels, card, depth)
+    on_matrix_kernels = has_matrix_kernels(kernels, out.device, depth)
     if on_matrix_kernels and weight.multiply_as_stored(kernels, card, codes, epilogue):
         return
     codes = codes.view(out.numel() // out.shape[-1], depth)

@@ -122,7 +122,7 @@ def _plan_linear(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> Ca
     card, (outputs, depth), leading = devices.card(x.device), weight.shape, x.shape[:-1]
     is_bare = act is None and residual is None and not tiled and (not convrot or group_size <= MAX_NATIVE_GROUP)
     is_in_place = all(vector is None or vector.device == x.device for vector in (scale, bias))
-    has_kernel = has_matrix_kernels(kernels, card, depth) and depth % gemm.RUN_BYTES == 0
+    has_kernel = has_matrix_kernels(kernels, x.device, depth) and depth % gemm.RUN_BYTES == 0
     if not (is_bare and is_in_place and has_kernel and x.numel() and outputs):
         return None
     binding, options = gemm.int8_kernel(card, leading.numel(), outputs, depth)

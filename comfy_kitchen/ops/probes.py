@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from comfy_kitchen.ops.attention.blocks import MAX_CHANNELS
-from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime.rules import hardware_obstacle
 
 __all__ = [
     "flash_attention_decode_gqa_is_available",
@@ -24,11 +24,11 @@ def int8_attention_is_available(device: Device = None) -> bool:
     """Whether kernels serve that GPU, by default the current one. Elsewhere the op works too, but slowly."""
     if not torch.cuda.is_available():
         return False
-    found = torch.device("cuda" if device is None else device)
+    found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device or "cuda")
     index = torch.cuda.current_device() if found.index is None and found.type == "cuda" else found.index
     if found.type != "cuda" or index >= torch.cuda.device_count():
         return False
-    return devices.card(torch.device("cuda", index)).tier != "simt"
+    return hardware_obstacle("attention", torch.device("cuda", index)) is None
 
 
 def sol_attn_is_available(device: Device = None, head_dim: int = 128) -> bool:

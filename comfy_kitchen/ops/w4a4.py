@@ -189,13 +189,13 @@ class Int4Weight(NamedTuple):
     nibbles: Tensor
 
     def takes_nibbles(self, kernels: Any, x: Tensor) -> bool:
-        has_kernel = has_matrix_kernels(kernels, devices.card(x.device), x.shape[-1]) and gemm.is_operand(self.nibbles)
-        return has_kernel and x.numel() > gemm.FEW_ROWS * x.shape[-1]
+        has_kernel = has_matrix_kernels(kernels, x.device, x.shape[-1]) and devices.card(x.device).tier != "simt"
+        return has_kernel and gemm.is_operand(self.nibbles) and x.numel() > gemm.FEW_ROWS * x.shape[-1]
 
     def multiply_as_stored(self, kernels: Any, card: devices.Card, codes: Tensor, epilogue: gemm.Epilogue) -> bool:
         if codes.shape[-1] == self.nibbles.shape[1]:
             gemm.multiply_nibbles(kernels, card, codes, self.nibbles, epilogue)
-        elif codes.numel() <= gemm.FEW_ROWS * codes.shape[-1] and gemm.is_operand(self.nibbles):
+        elif gemm.streams_weight(card, codes) and gemm.is_operand(self.nibbles):
             kernels.int4_few_rows(codes, self.nibbles, *epilogue)
         else:
             return False

@@ -214,7 +214,7 @@ class W4A8Weight(NamedTuple):
 
     def multiply_as_stored(self, kernels: Any, card: Card, codes: Tensor, epilogue: gemm.Epilogue) -> bool:
         qdata = self.stored.qdata
-        if codes.numel() > gemm.FEW_ROWS * codes.shape[-1] or not qdata.is_contiguous() or qdata.data_ptr() % 16:
+        if not gemm.streams_weight(card, codes) or not qdata.is_contiguous() or qdata.data_ptr() % 16:
             return False
         kernels.w4a8_few_rows(codes, qdata.shape[0], *self.stored.for_kernels()[:-1], *epilogue)
         return True

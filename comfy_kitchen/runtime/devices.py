@@ -26,6 +26,12 @@ class Card(NamedTuple):
     arch: int = 0  # choose as on this NVIDIA card, such as 86
     compiled: int = 0  # the architecture whose code the driver runs
     multiprocessors: int = 1
+    gfx: str = ""  # an AMD card's architecture, such as gfx1100
+
+    @property
+    def is_cdna(self) -> bool:
+        """AMD's cards for data centres, whose matrix units only torch's kernels use."""
+        return self.gfx.startswith(("gfx908", "gfx90a", "gfx94", "gfx95"))
 
     @property
     def is_ampere_or_later(self) -> bool:
@@ -76,9 +82,18 @@ def card(device: torch.device) -> Card:
         return Card()
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Card((found.major, found.minor), multiprocessors=found.multi_processor_count)
+        return Card(
+            (found.major, found.minor),
+            multiprocessors=found.multi_processor_count,
+            gfx=found.gcnArchName.partition(":")[0],
+        )
     compiled, has_wgmma = 0, False
     if selection.module and selection.chosen and not native_obstacle(device.index):
         compiled = selection.module.probe(device.index)
         has_wgmma = any(name.startswith("90a") for name in selection.chosen.architectures)
     return describe_nvidia(found.name, 10 * found.major + found.minor, compiled, has_wgmma, found.multi_processor_count)
+
+
+def name_of(device: torch.device) -> str:
+    found = torch.cuda.get_device_properties(device)
+    return f"{found.name}, {card(device).gfx or f'sm_{found.major}{found.minor}'}"

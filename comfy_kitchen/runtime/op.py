@@ -13,7 +13,7 @@ import torch
 
 from comfy_kitchen.constraints import CallRule, FunctionConstraints, ParamConstraint, validate_function_call
 from comfy_kitchen.exceptions import BackendNotFoundError, NoCapableBackendError
-from comfy_kitchen.runtime import rules
+from comfy_kitchen.runtime import rules, trust
 from comfy_kitchen.runtime.custom_op import CustomOp
 from comfy_kitchen.runtime.notice import warn
 from comfy_kitchen.runtime.overlap import require_separate_targets, takes_rows_directly
@@ -86,6 +86,7 @@ class Op(Generic[Result]):
     ) -> None:
         self.name = function.__name__
         self.function = function
+        self.family = function.__module__.removeprefix("comfy_kitchen.ops.").partition(".")[0]
         self.native = native
         whole = inspect.signature(function)
         self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in _CONTROLS])
@@ -94,8 +95,8 @@ class Op(Generic[Result]):
         self.names = tuple(self.signature.parameters)
         self._prepare = prepare
         self._custom = CustomOp(schema, self.names)
-        self._written = self._custom.written
-        self._separate = () if may_overlap else self._written
+        self.written = self._custom.written
+        self._separate = () if may_overlap else self.written
 
         defaults = {p.name: p.default for p in self.signature.parameters.values() if p.default is not p.empty}
         types = dict(zip(self.names, self._custom.types, strict=True))
@@ -108,7 +109,7 @@ class Op(Generic[Result]):
         anywhere = FunctionConstraints(dict(params), frozenset({"*"}), call_rules=shared)
         self.implementations = {"eager": Implementation("eager", eager, anywhere)}
         if native and selection.backend:
-            on_gpu = rules.native_constraints(anywhere, any_device, native_rules)
+            on_gpu = rules.native_constraints(anywhere, any_device, native_rules, self.family)
             run = partial(native, selection.module)
             self.implementations[selection.backend] = Implementation(selection.backend, run, on_gpu)
 
@@ -125,7 +126,7 @@ class Op(Generic[Result]):
         key = self._key(backend, arguments)
         if key is None:
             return self._run_through_torch(backend, arguments)
-        if self._written:
+        if self.written:
             return self._run(backend, arguments, key)
         result: Result = self._chosen(backend, arguments, key).run(*arguments)
         return result
@@ -174,16 +175,16 @@ class Op(Generic[Result]):
         return call
 
     def _run_through_torch(self, backend: str | Implementation | None, arguments: tuple[Any, ...]) -> Result:
-        if self._written:
+        if self.written:
             self._refuse_gradients(arguments)
         if not self._custom.can_take(arguments):
             with torch.no_grad():
                 return self._run(backend, arguments, None)
         result = self._custom(backend.backend if isinstance(backend, Implementation) else backend, arguments)
-        return cast(Result, self._targets(arguments) if self._written else result)
+        return cast(Result, self._targets(arguments) if self.written else result)
 
     def _run_below_torch(self, backend: str | None, *arguments: Any) -> Result:
-        if self._written:
+        if self.written:
             self._refuse_gradients(arguments)
         return self._run(backend, arguments, self._key(backend, arguments))
 
@@ -213,7 +214,7 @@ class Op(Generic[Result]):
             chosen = key = None
         if chosen is None:
             chosen, lasting = self._choose(backend, dict(zip(self.names, arguments, strict=True)))
-            if lasting and key is not None:
+            if lasting and key is not None and not trust.is_suspended():
                 if len(choices) >= MAX_CHOICES:
                     choices.clear()
                 chosen = choices[key] = self._specialized(chosen, arguments)
@@ -229,12 +230,12 @@ class Op(Generic[Result]):
     def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
         chosen = self._chosen(backend, arguments, key)
         result: Result
-        if self._written:
+        if self.written:
             require_separate_targets(self.names, arguments, self._separate)
             chosen.run(*arguments)
             result = self._targets(arguments)
             # Autograd must notice if a tensor that it saved was overwritten.
-            torch.autograd.graph.increment_version([arguments[i] for i in self._written])
+            torch.autograd.graph.increment_version([arguments[i] for i in self.written])
         else:
             result = chosen.run(*arguments)
         return result
@@ -261,7 +262,7 @@ class Op(Generic[Result]):
         return cast(torch.Tensor, arguments[0].new_empty(shape, dtype=dtype))
 
     def _targets(self, arguments: tuple[Any, ...]) -> Any:
-        targets = tuple(arguments[i] for i in self._written)
+        targets = tuple(arguments[i] for i in self.written)
         return targets if len(targets) > 1 else targets[0]
 
     def _refuse_gradients(self, arguments: tuple[Any, ...]) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from comfy_kitchen.constraints import CallRule, FunctionConstraints, ParamConstraint, ShapeRule, ValidationResult
-from comfy_kitchen.runtime.devices import native_obstacle
+from comfy_kitchen.runtime import devices, trust
 from comfy_kitchen.runtime.dtypes import FLOATS
 
 MAX_NATIVE_RANK = 8
@@ -102,22 +103,28 @@ def one_device_rule(exempt: Sequence[str]) -> CallRule:
     return rule
 
 
-def _native_limits_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+def _native_limits_rule(family: str, kwargs: Mapping[str, Any]) -> ValidationResult:
     tensors = _tensors(kwargs)
     for name, tensor in tensors:
         if tensor.ndim > MAX_NATIVE_RANK:
             return ValidationResult.fail(name, f"has more than {MAX_NATIVE_RANK} axes")
-    if tensors and tensors[0][1].is_cuda and (obstacle := native_obstacle(tensors[0][1].get_device())):
+    if tensors and tensors[0][1].is_cuda and (obstacle := hardware_obstacle(family, tensors[0][1].device)):
         return ValidationResult.fail("__hardware__", obstacle)
     return ValidationResult.ok()
 
 
+def hardware_obstacle(family: str, device: torch.device) -> str | None:
+    """Why a family of kernels does not serve a GPU."""
+    return devices.native_obstacle(device.index) or trust.objection(family, device)
+
+
 def native_constraints(
-    base: FunctionConstraints, any_device: Sequence[str], extra_rules: Sequence[CallRule]
+    base: FunctionConstraints, any_device: Sequence[str], extra_rules: Sequence[CallRule], family: str
 ) -> FunctionConstraints:
-    """`base`, on a GPU that the variant can run on and within the limits that all kernels share."""
+    """`base`, on a GPU that the family's kernels serve and within the limits that all kernels share."""
     anywhere = {name: replace(base.params[name], devices=frozenset({"*"})) for name in any_device}
-    call_rules = (*base.call_rules, *extra_rules, _native_limits_rule)
+    limits: CallRule = partial(_native_limits_rule, family)
+    call_rules = (*base.call_rules, *extra_rules, limits)
     return FunctionConstraints({**base.params, **anywhere}, frozenset({"cuda"}), call_rules=call_rules)
 
 

@@ -65,6 +65,11 @@ struct Tokens {
     return min(live ? max(live[block], 0) : kBlockRows, min(kBlockRows, positions - block * kBlockRows));
   }
 
+  // Dead rows of a plain order get a finite result, and those of another have no place.
+  CK_DEVICE int written_in(int block) const {
+    return order ? live_in(block) : min(kBlockRows, positions - block * kBlockRows);
+  }
+
   // `head` counts on through the batch. A bad entry of `order` reaches a wrong token, but no other memory.
   CK_DEVICE int64_t offset(int head, int position) const {
     const int token = order ? min(max(order[head * order_stride + position], 0), tokens - 1) : position;

@@ -1,40 +1,15 @@
-// The online softmax of a warp's 16 rows, for both tiers. Scores and sums lie in registers as in core/mma.cuh, and all
-// exponents are powers of 2.
+// The online softmax of a warp's 16 rows, in the tiers `mma` and `sm90`. Scores and sums lie as in core/mma.cuh.
 //
 // Weights become uint8 relative to the largest of their own block, so that a row's peak costs no other block its
 // precision. Their products with v are then integers from 0 to 2^24, and such an integer's bits, read as a float, are
 // exactly 2^-149 times its value. So one multiply-add converts, scales and sums it.
 #pragma once
 
-#include <cfloat>
-
-#include "attention/layout.cuh"
+#include "attention/weighing.cuh"
 #include "core/quads.cuh"
-#include "core/rounding.cuh"
+#include "core/scheduling.cuh"
 
 namespace ck::attention {
-
-CK_DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
-
-CK_DEVICE float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-}
-
-// No load is moved above this. Left alone, the assembler starts so many at once that it spills the sums.
-CK_DEVICE void limit_hoisting() { __syncwarp(); }
-
-// Nor is any sum put off past this: a branch, never taken, on a zero that the assembler cannot know.
-CK_DEVICE void limit_reordering(uint32_t zero) {
-  if (zero) __trap();
-}
-
-// Hides a number from the compiler, which would otherwise compute the addresses of a rare path ahead of the main loop,
-// and keep them in registers that the usual path needs.
-CK_DEVICE int opaque(int number) {
-  asm volatile("" : "+r"(number));
-  return number;
-}
 
 // Rounds and saturates numbers that are not negative.
 CK_DEVICE uint32_t to_bytes(float a, float b, float c, float d) {
@@ -87,7 +62,7 @@ class Exponents {
   }
 
   // For any other step. Minus infinity removes a key.
-  CK_DEVICE void set(int block, const float (&exponents)[8][4]) {
+  CK_DEVICE void set(int block, const Scores& exponents) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float peak = -FLT_MAX;
@@ -107,8 +82,6 @@ class Exponents {
   }
 
  private:
-  static constexpr float kFullByte = 7.99435344f;  // log2(255)
-
   struct Line {
     uint32_t bits;
     float slope, offset;
@@ -174,17 +147,10 @@ class Softmax {
   static constexpr float kUnit = 0x1p49f / 255.0f;
 
  private:
-  // The sums are rescaled only when a peak has outgrown the reference by this much.
-  static constexpr float kHeadroom = 16.0f;
   // Lifts the products out of the subnormal range. kUnit undoes it.
   static constexpr float kLift = 100.0f;
 
   float references_[2] = {-FLT_MAX, -FLT_MAX}, totals_[2] = {};
 };
-
-// The weighted sum of a channel's values, from that of its codes and the sum of the weights.
-CK_DEVICE float decode_values(float code_sum, float total, float below, float above) {
-  return fmaf(code_sum, (above + below) * (1.0f / 255.0f), -below * total);
-}
 
 }  // namespace ck::attention

@@ -1,7 +1,7 @@
-// Exchanges among the 4 lanes that share a row of a matrix instruction, on NVIDIA cards.
+// Exchanges among the 4 lanes that share a row, as they do in NVIDIA's matrix instructions.
 #pragma once
 
-#include "platform/device.cuh"
+#include "platform/lanes.cuh"
 
 namespace ck {
 
@@ -14,7 +14,7 @@ CK_DEVICE void transpose_in_quads(uint32_t (&words)[4]) {
     for (int low = 0; low < 4; ++low) {
       if (low & distance) continue;
       uint32_t &first = words[low], &second = words[low + distance];
-      const uint32_t traded = __shfl_xor_sync(0xffffffffu, upper ? first : second, distance);
+      const uint32_t traded = shuffle_word(upper ? first : second, distance);
       first = upper ? traded : first, second = upper ? second : traded;
     }
   }

@@ -31,10 +31,8 @@ def padded_dim(channels: int) -> int:
     return 64 if channels <= 64 else 128 if channels <= 128 else MAX_CHANNELS
 
 
-def matrix_units_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+def channels_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
     q = kwargs.get("q")
-    if isinstance(q, Tensor) and q.is_cuda and devices.card(q.device).tier == "simt":
-        return ValidationResult.fail("__hardware__", "the attention kernels need an NVIDIA card with INT8 tensor cores")
     if isinstance(q, Tensor) and q.shape[-1] > MAX_CHANNELS:
         return ValidationResult.fail("q", f"has more than {MAX_CHANNELS} channels")
     return ValidationResult.ok()
@@ -201,7 +199,10 @@ def attend(
     out = result.written.transpose(1, 2) if result.tokens_first else result.written
     extra = (None,) if sparsity.extra is None else (*sparsity.extra, *sparsity[4:])
     card = devices.card(out.device)
-    binding = partial(kernels.hopper_attend, card.multiprocessors) if card.tier == "sm90" else kernels.attend
+    if card.tier == "sm90":
+        binding = partial(kernels.hopper_attend, card.multiprocessors)
+    else:
+        binding = kernels.attend if card.tier == "mma" else kernels.simt_attend
     binding(*queries, *keys, extremes, out, *rows, first_head, bias, *sparsity[:3], *extra)
 
 

@@ -72,7 +72,7 @@ def decode_keys(codes: Tensor, facts: Tensor) -> Tensor:
 
 
 def _with_zero_on_a_code(below: Tensor, above: Tensor) -> Tensor:
-    """For the ranges that hold zero. csrc/attention/mma/totals.cu says why."""
+    """For the ranges that hold zero. csrc/attention/totals.cu says why."""
     step = (above + below) / 253.9
     steps = (below / step).ceil_()
     moved = torch.stack([steps, 255 - steps]) * step

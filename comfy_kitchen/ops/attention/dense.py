@@ -96,7 +96,7 @@ _ATTENTION = Op(
     check=check_arguments,
     eager=attend_in_floats,
     native=_native,
-    native_rules=[blocks.matrix_units_rule],
+    native_rules=[blocks.channels_rule],
     fake=lambda q, *_: q.new_empty(q.shape),
     any_device=ANY_DEVICE,
 )

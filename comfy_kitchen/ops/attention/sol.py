@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
-from comfy_kitchen.ops.attention.blocks import matrix_units_rule
+from comfy_kitchen.ops.attention.blocks import channels_rule
 from comfy_kitchen.ops.attention.sol_eager import sol_in_floats
 from comfy_kitchen.ops.attention.sol_native import sol_on_kernels
 from comfy_kitchen.ops.attention.sol_options import Options, as_tuple
@@ -123,7 +123,7 @@ _SOL = Op(
     check=_check,
     eager=partial(_sol, None),
     native=_sol,
-    native_rules=[matrix_units_rule],
+    native_rules=[channels_rule],
     fake=lambda q, *_: q.new_empty(q.shape),
     any_device=["key_bias"],
 )
@@ -136,6 +136,6 @@ _IN_ORDER = Op(
     check=_check_in_order,
     eager=partial(_in_order, None),
     native=_in_order,
-    native_rules=[matrix_units_rule],
+    native_rules=[channels_rule],
     fake=lambda q, *_: q.new_empty(q.shape),
 )

@@ -13,7 +13,7 @@ from comfy_kitchen.ops.attention import blocks
 from comfy_kitchen.ops.attention.blocks import BLOCK, Keys, Sparsity
 from comfy_kitchen.ops.attention.exact import default_scale, product, row_chunks
 from comfy_kitchen.ops.attention.sol_options import Options, add_coarse_branch
-from comfy_kitchen.runtime import scratch
+from comfy_kitchen.runtime import devices, scratch
 
 
 class _Heads(NamedTuple):
@@ -102,9 +102,9 @@ class _Call:
             return Sparsity(chosen, *tail)
         del scores, whole
         promoted = chosen.new_empty(heads, pairs, options.token_aug)
-        self.kernels.promote_keys(
-            means, self.scale, *known.keys, known.extremes, references, candidates, promoted, *tail
-        )
+        is_simt = devices.card(means.device).tier == "simt"
+        promote = self.kernels.simt_promote_keys if is_simt else self.kernels.promote_keys
+        promote(means, self.scale, *known.keys, known.extremes, references, candidates, promoted, *tail)
         extra = Keys.empty(means, heads, pairs * options.token_aug // BLOCK, dim)
         self.kernels.gather_keys(*known.keys, *extra, promoted)
         return Sparsity(chosen, *tail, extra, extra_for_each_pair=True)

@@ -183,7 +183,7 @@ _QUANTIZE = Op(
     check=dense.check_arguments,
     eager=_quantize_eager,
     native=_quantize_native,
-    native_rules=[blocks.matrix_units_rule],
+    native_rules=[blocks.channels_rule],
     fake=_empty_codes,
     any_device=dense.ANY_DEVICE,
 )
@@ -200,6 +200,6 @@ _ATTEND = Op(
     check=_check_codes,
     eager=_attend_eager,
     native=_attend_native,
-    native_rules=[blocks.matrix_units_rule],
+    native_rules=[blocks.channels_rule],
     fake=_empty_result,
 )

@@ -118,6 +118,6 @@ _VSA2 = Op(
     check=_check,
     eager=partial(_vsa2, None),
     native=_vsa2,
-    native_rules=[blocks.matrix_units_rule],
+    native_rules=[blocks.channels_rule],
     fake=lambda q, *_: q.new_empty(q.shape),
 )

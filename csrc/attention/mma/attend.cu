@@ -1,6 +1,8 @@
 // Attention on mma.sync. Four warps take kOwn blocks of queries, and meet one block of keys at a time. Dense attention
 // without a bias takes two, which halves the reads from the L2 cache and from shared memory.
+#include "attention/itinerary.cuh"
 #include "attention/read_problem.h"
+#include "attention/warp_rows.cuh"
 #include "core/async_copy.cuh"
 #include "core/mma.cuh"
 

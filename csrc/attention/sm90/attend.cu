@@ -2,6 +2,7 @@
 // one runs beside the products of the others.
 #include "attention/read_problem.h"
 #include "attention/sm90/feeds.cuh"
+#include "attention/warp_rows.cuh"
 
 namespace ck::attention {
 namespace {

@@ -2,7 +2,7 @@
 // a warp that only copies, so the warps that compute take turns at it.
 #pragma once
 
-#include "attention/problem.cuh"
+#include "attention/itinerary.cuh"
 #include "core/integer.h"
 #include "core/sm90/barrier.cuh"
 #include "core/sm90/wgmma.cuh"

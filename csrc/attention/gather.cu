@@ -72,7 +72,7 @@ void gather_keys(Call& call) {
   const Tensor listed =
       call.tensor("listed").dtype_is(DType::kInt32).numel_is(extra.heads * extra.blocks * kBlockRows).packed();
   with_dim(keys.dim, [&](auto dim) {
-    call.run(Launch<Params>{{"mma", "gather_keys"},
+    call.run(Launch<Params>{{"simt", "gather_keys"},
                             gather_kernel<dim()>,
                             extra.heads * extra.blocks,
                             kThreads,

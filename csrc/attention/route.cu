@@ -1,8 +1,9 @@
 // Sol-Attn's choice of the blocks that are computed exactly, and the weights of the others: see
 // ops/attention/sol_eager.py. A warp takes a block of queries, and a thread block a pair of them.
 #include "attention/arguments.h"
-#include "attention/softmax.cuh"
+#include "attention/weighing.cuh"
 #include "core/reduce.cuh"
+#include "platform/lanes.cuh"
 
 namespace ck::attention {
 namespace {
@@ -58,7 +59,7 @@ class Row {
           params_.sink_blocks.has(j) || params_.sink_queries.has(block_) || params_.band.has(j - block_);
       const bool is_exact =
           j < params_.key_blocks && (is_forced || (params_.top_count != 0 && rank_of(score(j)) >= least_rank));
-      const uint32_t bits = __ballot_sync(0xffffffffu, is_exact);
+      const uint32_t bits = lanes_where(is_exact);
       if (lane() == 0) params_.chosen[index_ * words_ + word] = bits;
     }
   }
@@ -70,7 +71,7 @@ class Row {
     for (int word = 0; word < words_; ++word) {
       const int j = 32 * word + lane();
       const bool is_candidate = j < params_.key_blocks && !is_exact(index_, j) && !is_exact(partner(), j);
-      const uint32_t bits = __ballot_sync(0xffffffffu, is_candidate);
+      const uint32_t bits = lanes_where(is_candidate);
       if (lane() == 0 && block_ % 2 == 0) params_.candidates[pair * words_ + word] = bits;
       if (is_candidate) best = fmaxf(best, score(j));
     }
@@ -82,11 +83,11 @@ class Row {
     const auto is_tail = [&](int j) { return !is_exact(index_, j) && (!params_.candidates || is_exact(partner(), j)); };
     float top = -FLT_MAX, total = 0.0f;
     for (int j = lane(); j < params_.key_blocks; j += kWarp)
-      top = is_tail(j) ? fmaxf(top, __fmul_rn(score(j), kLog2E)) : top;
+      top = is_tail(j) ? fmaxf(top, unfused_product(score(j), kLog2E)) : top;
     top = reduce_lanes(top, kWarp, Larger{});
     for (int j = lane(); j < params_.key_blocks; j += kWarp) {
       const auto live = static_cast<float>(params_.facts[int64_t{head_} * params_.key_blocks + j].live);
-      total += scores_[j] = is_tail(j) ? live * power_of_two(__fmul_rn(score(j), kLog2E) - top) : 0.0f;
+      total += scores_[j] = is_tail(j) ? live * power_of_two(unfused_product(score(j), kLog2E) - top) : 0.0f;
     }
     total = reduce_lanes(total, kWarp, Sum{});
     if (lane() == 0) params_.tail_weights[index_] = make_float2(top, total);
@@ -100,7 +101,7 @@ class Row {
 
  private:
   static CK_DEVICE int lane() { return threadIdx.x % kWarp; }
-  CK_DEVICE float score(int j) const { return __fmul_rn(scores_[j], params_.scale); }
+  CK_DEVICE float score(int j) const { return unfused_product(scores_[j], params_.scale); }
   CK_DEVICE bool is_exact(int64_t row, int j) const { return params_.chosen[row * words_ + j / 32] >> j % 32 & 1; }
   CK_DEVICE int64_t partner() const { return index_ - block_ + min(block_ ^ 1, params_.query_blocks - 1); }
 
@@ -155,7 +156,9 @@ void route_blocks(Call& call) {
   given.require(given.rank == 3 && given.numel() > 0, "must be heads x query blocks x key blocks, each at least 1");
   given.require(rows <= kMaxBlocks && blocks <= kMaxBlocks, "has more blocks than 32-bit indices hold");
   given.require(scores.strides[0] >= blocks, "rows must not overlap");
-  Params params = {given.as<float>(), scores.strides[0], static_cast<int>(rows), static_cast<int>(blocks)};
+  Params params = {};
+  params.scores = given.as<float>(), params.row_stride = scores.strides[0];
+  params.query_blocks = static_cast<int>(rows), params.key_blocks = static_cast<int>(blocks);
   const Tensor means = call.tensor("query_means").dtype_is(DType::kFloat32).has_rows();
   means.require(means.columns() >= 1 && means.columns() <= 256, "must have 1 to 256 channels");
   params.query_means = means.shape_is({heads, rows, means.columns()}).packed().as<float>();
@@ -177,7 +180,7 @@ void route_blocks(Call& call) {
   } else if (!call.skip_none()) {
     throw WrongValue("references: must be None without candidates");
   }
-  call.run(Launch<Params>{{"mma", "route_blocks"}, route_kernel, heads * ceil_div(rows, 2), 2 * kWarp, params});
+  call.run(Launch<Params>{{"simt", "route_blocks"}, route_kernel, heads * ceil_div(rows, 2), 2 * kWarp, params});
 }
 
 const Binding kBinding("route_blocks", route_blocks);

@@ -84,7 +84,7 @@ void run(Call& call, const char* name, void (*kernel)(Params), const BlockStatis
          float* variances) {
   const Params params = {blocks.data, static_cast<int>(blocks.blocks), static_cast<int>(blocks.dim), of_heads,
                          variances};
-  call.run(Launch<Params>{{"mma", name}, kernel, blocks.heads * blocks.dim / kWarp, kThreads, params});
+  call.run(Launch<Params>{{"simt", name}, kernel, blocks.heads * blocks.dim / kWarp, kThreads, params});
 }
 
 // With variances, the means are centred too.

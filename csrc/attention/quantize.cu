@@ -1,4 +1,4 @@
-#include "attention/mma/quantize.cuh"
+#include "attention/quantize.cuh"
 
 #include "attention/arguments.h"
 
@@ -21,7 +21,7 @@ void attention_statistics(Call& call) {
   const float* const weights = call.skip_none() ? nullptr : read_floats(call, "weights", {heads, blocks, kBlockRows});
   with_tokens(call, heads, blocks, dim, [&](const Tokens& x, auto element, auto width) {
     call.run(Launch<StatisticsParams>{
-        {"mma", "attention_statistics"},
+        {"simt", "attention_statistics"},
         statistics_kernel<decltype(element), width()>,
         heads * blocks,
         kQuantizeThreads / 2,
@@ -34,7 +34,7 @@ void quantize_rows(Call& call, const Codes& codes, RowParams params, const char*
   params.codes = codes.data;
   with_tokens(call, codes.heads, codes.blocks, codes.dim, [&](const Tokens& x, auto element, auto width) {
     params.x = x;
-    call.run(Launch<RowParams>{{"mma", name},
+    call.run(Launch<RowParams>{{"simt", name},
                                quantize_rows_kernel<decltype(element), width()>,
                                codes.heads * codes.blocks,
                                kQuantizeThreads,
@@ -63,7 +63,7 @@ void quantize_values(Call& call) {
   const float* const extremes = read_channels(call, "extremes", {codes.heads, 2, codes.dim});
   with_tokens(call, codes.heads, codes.blocks, codes.dim, [&](const Tokens& x, auto element, auto width) {
     call.run(
-        Launch<ValueParams>{{"mma", "attention_values"},
+        Launch<ValueParams>{{"simt", "attention_values"},
                             quantize_values_kernel<decltype(element), width()>,
                             codes.heads * codes.blocks,
                             2 * width(),

@@ -1,0 +1,35 @@
+"""Cases of attention. 8 bits cost about 1.5%."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from comfy_kitchen.checks.case import Case, Inputs, eager
+
+_LIMIT = 0.04
+
+
+def dense(inputs: Inputs) -> Iterator[Case]:
+    for channels in (256, 64, 128):
+        q, k, v = inputs.floats(1, 2, 70, channels), *(inputs.floats(1, 1, 200, channels) for _ in range(2))
+        yield Case("int8_attention", (q, k, v), label=f"{channels} channels", limit=_LIMIT)
+    yield Case("int8_attention", (q, k, v, None, inputs.floats(70, 200)), label="masked", limit=_LIMIT)
+    others = (1, 2, 70, 200, 128), inputs.dtype
+    yield Case("attend_quantized", (*eager("quantize_attention", q, k, v), *others), limit=_LIMIT)
+    yield Case(
+        "quantize_attention",
+        (q, k, v),
+        limit=_LIMIT,
+        decode=lambda *codes: [eager("attend_quantized", *codes, *others)],
+    )
+
+
+def sparse(inputs: Inputs) -> Iterator[Case]:
+    q, k, v = (inputs.floats(1, 420, 1, 128) for _ in range(3))
+    # Some keys stand out for every query, so that rounding cannot decide which ones are promoted.
+    q[..., :16], k[..., :16] = 1, 0
+    k[:, 5::64, :, :16] = 3
+    yield Case("sol_attn", (q, k, v), {"topk_ratio": 0.3}, limit=_LIMIT)
+    yield Case("sol_attn", (q, k, v), {"tau": 9.0, "token_aug": 64}, "token_aug", _LIMIT)
+    yield Case("sol_attn_in_order", (q, k, v, inputs.order(420).view(1, 1, -1)), {"tau": 9.0}, limit=_LIMIT)
+    yield Case("vsa2_attn", (q, k, v, q, (4, 8, 12), 36, 1), limit=_LIMIT)

@@ -1,0 +1,40 @@
+"""The cases of each family of kernels. A family is a module of `ops`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from comfy_kitchen.checks import attention, formats, fused, linear
+from comfy_kitchen.checks.case import Case, Inputs
+
+Maker = Callable[[Inputs], Iterator[Case]]
+
+FAMILIES: dict[str, list[Maker]] = {
+    "norm": [fused.norms],
+    "rope": [fused.ropes],
+    "memory": [fused.memmove],
+    "peak": [formats.peak],
+    "fp8": [formats.fp8],
+    "int8": [formats.int8],
+    "convrot": [formats.convrot],
+    "nvfp4": [formats.nvfp4],
+    "mxfp8": [formats.mxfp8],
+    "w4a4": [formats.w4a4, linear.w4a4],
+    "w4a8": [formats.w4a8, linear.w4a8],
+    "awq": [linear.awq],
+    "svdquant": [linear.svdquant],
+    "linear_input": [linear.linear_input],
+    "linear": [linear.int8],
+    "prequantized": [linear.prequantized],
+    "matmul": [linear.matmul],
+    "float_linear": [linear.floats],
+    "fp8_product": [linear.fp8],
+    "attention": [attention.dense, attention.sparse],
+}
+
+
+def cases_of(family: str, dtype: torch.dtype, device: torch.device) -> Iterator[Case]:
+    for maker in FAMILIES[family]:
+        yield from maker(Inputs(dtype, device))

@@ -1,0 +1,138 @@
+// HIP's device language on a CPU, as far as the kernels use it. Blocks run in turn, and each thread is a coroutine.
+#pragma once
+
+#include <math.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include "hip/hip_runtime_api.h"
+
+#define __host__
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct alignas(16) int4 {
+  int x, y, z, w;
+};
+inline float2 make_float2(float x, float y) { return {x, y}; }
+inline uint2 make_uint2(uint32_t x, uint32_t y) { return {x, y}; }
+inline uint4 make_uint4(uint32_t x, uint32_t y, uint32_t z, uint32_t w) { return {x, y, z, w}; }
+inline int4 make_int4(int x, int y, int z, int w) { return {x, y, z, w}; }
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+template <class A, class B>
+std::common_type_t<A, B> min(A a, B b) {
+  return std::min<std::common_type_t<A, B>>(a, b);
+}
+template <class A, class B>
+std::common_type_t<A, B> max(A a, B b) {
+  return std::max<std::common_type_t<A, B>>(a, b);
+}
+
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline int __float2int_rd(float value) { return static_cast<int>(floorf(value)); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __saturatef(float value) { return fminf(fmaxf(value, 0.0f), 1.0f); }
+inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
+#define __expf expf
+#define __builtin_amdgcn_exp2f exp2f
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) << shift % 32 >> 32;
+}
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= ((uint64_t{high} << 32 | low) >> (selectors >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return word;
+}
+
+template <class T>
+T atomicAdd(T* target, T term) {
+  return (*target += term) - term;
+}
+inline void atomicMax(unsigned* target, unsigned value) { *target = max(*target, value); }
+inline void __threadfence() {}
+inline void __builtin_amdgcn_fence(int, const char*) {}
+inline void __builtin_amdgcn_sched_barrier(int) {}
+
+int __syncthreads_count(bool condition);
+inline void __syncthreads() { __syncthreads_count(false); }
+inline bool __syncthreads_or(bool condition) { return __syncthreads_count(condition); }
+
+// Waits for the other lanes among these 32, and gives what each lane of the wave has offered: zeros if it is elsewhere.
+using Offer = std::array<uint32_t, 8>;
+const Offer* exchange(const Offer& own);
+inline int own_lane() { return (threadIdx.y * blockDim.x + threadIdx.x) % warpSize; }
+
+inline void __builtin_amdgcn_wave_barrier() { exchange({}); }
+
+template <class T>
+T __shfl(T value, int lane, int width) {
+  const Offer* const offers = exchange({__builtin_bit_cast(uint32_t, value)});
+  return __builtin_bit_cast(T, offers[own_lane() / width * width + lane % width][0]);
+}
+template <class T>
+T __shfl_xor(T value, int mask, int width) {
+  return __shfl(value, own_lane() ^ mask, width);
+}
+template <class T>
+T __shfl_up(T value, int distance, int width) {
+  return __shfl(value, own_lane() - (own_lane() % width < distance ? 0 : distance), width);
+}
+
+inline uint64_t __ballot(bool condition) {
+  const Offer* const offers = exchange({condition});
+  uint64_t bits = 0;
+  for (int lane = 0; lane < warpSize; ++lane) bits |= uint64_t{offers[lane][0]} << lane;
+  return bits;
+}
+inline bool __any(bool condition) { return __ballot(condition); }
+
+// A lane has row or column lane % 16 of each operand. On RDNA3 it has all 16 bytes, and the sums of every second row;
+// on RDNA4, half of the bytes, and the sums of 8 neighbouring rows.
+template <class Run, class Sums>
+Sums emulated_wmma(bool a_is_signed, Run a, bool b_is_signed, Run b, Sums sums, bool) {
+  constexpr int kOwn = sizeof(Run);
+  Offer own = {};
+  memcpy(&own[0], &a, kOwn), memcpy(&own[4], &b, kOwn);
+  const Offer* const offers = exchange(own);
+  const int half = own_lane() / 16;
+  const auto element = [&](int operand, bool is_signed, int index, int depth) -> int {
+    const int lane = index + 16 * (kOwn == 16 ? half : depth / kOwn);
+    const uint8_t byte = reinterpret_cast<const uint8_t*>(&offers[lane][4 * operand])[depth % kOwn];
+    return is_signed ? static_cast<int8_t>(byte) : byte;
+  };
+  for (int i = 0; i < 8; ++i) {
+    const int row = (kOwn == 16) != swaps_wmma_rows ? 2 * i + half : 8 * half + i;
+    for (int depth = 0; depth < 16; ++depth)
+      sums[i] += element(0, a_is_signed, row, depth) * element(1, b_is_signed, own_lane() % 16, depth);
+  }
+  return sums;
+}
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 emulated_wmma
+#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 emulated_wmma
