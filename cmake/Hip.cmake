@@ -62,5 +62,10 @@ set_source_files_properties(${CK_GPU_SOURCES} PROPERTIES LANGUAGE HIP)
 
 add_library(ck_runtime INTERFACE)
 target_compile_definitions(ck_runtime INTERFACE CK_HIP __HIP_PLATFORM_AMD__)
-target_compile_options(ck_runtime INTERFACE "$<$<COMPILE_LANGUAGE:HIP>:--rocm-path=${rocm}>")
+# Where a lambda captures the variable that its function returns, clang 21 builds that variable in the caller's place and
+# then takes its address in scratch memory for an ordinary one. The warning reports any use of scratch memory.
+set(hip_options "--rocm-path=${rocm}" -fno-elide-constructors "SHELL:-Xarch_device -Wframe-larger-than=0")
+# A loop over registers that is left rolled puts them into scratch memory too.
+list(APPEND hip_options "SHELL:-mllvm -pragma-unroll-threshold=131072")
+target_compile_options(ck_runtime INTERFACE "$<$<COMPILE_LANGUAGE:HIP>:${hip_options}>")
 target_include_directories(ck_runtime SYSTEM INTERFACE "${rocm}/include")

@@ -41,18 +41,19 @@ class Query {
     const Bias bias = is_extra ? problem_.bias_of_extra_keys() : problem_.bias;
     if (!bias.data) return;
     // A block's facts come from memory, so they may not lead past the bias.
-    const int start = min(max(facts.first_column, 0), bias.columns), live = min(facts.live, bias.columns - start);
+    const int start = min(max(facts.first_column, 0), bias.columns) + Softmax::first_key();
+    const int live = min(facts.live - Softmax::first_key(), bias.columns - start);
     const int64_t offset =
         start + (is_extra ? index() * bias.columns : problem_.bias_row(opaque(head_), block_, row()));
     const AnyFloats terms = {const_cast<void*>(bias.data), bias.dtype};
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       float& score = scores[i / 4][i % 4];
-      if (Softmax::key(i) >= live) continue;
+      if (Softmax::key_step(i) >= live) continue;
       if (bias.dtype == DType::kUInt8) {
-        score = static_cast<const uint8_t*>(bias.data)[offset + Softmax::key(i)] ? score : minus_infinity();
+        score = static_cast<const uint8_t*>(bias.data)[offset + Softmax::key_step(i)] ? score : minus_infinity();
       } else {
-        score = fmaf(terms.from_bits(terms.load_bits(offset + Softmax::key(i))), kLog2E, score);
+        score = fmaf(terms.from_bits(terms.load_bits(offset + Softmax::key_step(i))), kLog2E, score);
       }
     }
   }

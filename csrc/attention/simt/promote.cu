@@ -14,7 +14,7 @@ class TileLanes {
 
   static CK_DEVICE int row(int) { return tile_column(); }
   static CK_DEVICE int owner(int) { return 0; }
-  static CK_DEVICE int column(int i) { return TileSoftmax<kDim>::key(i); }
+  static CK_DEVICE int column(int i) { return TileSoftmax<kDim>::first_key() + TileSoftmax<kDim>::key_step(i); }
   static CK_DEVICE bool leads() { return tile_row() == 0; }
 
   static CK_DEVICE void score(Scores& scores, const uint8_t* means, const float* scales, const uint8_t* keys,

@@ -14,8 +14,10 @@ class TileSoftmax {
   static constexpr float kUnit = 1.0f / 255.0f;
   float sums[kDim / kTileSize][kTileSums] = {};
 
-  // Of the lane's score i, and of the first of its sums for a tile.
-  static CK_DEVICE int key(int i) { return key_at(i / kTileSums * kTileSize + i % kTileSums) + tile_row() / 2; }
+  // The lane's score i is that of key first_key() + key_step(i).
+  static CK_DEVICE int first_key() { return tile_row() / 2; }
+  static CK_DEVICE int key_step(int i) { return key_at(i / kTileSums * kTileSize + i % kTileSums); }
+  // Of the first of its sums for a tile.
   static CK_DEVICE int channel(int tile) { return tile * kTileSize + tile_row(); }
 
   // For row `row` of the block `queries`. The keys from `live` on get minus infinity.
@@ -28,22 +30,24 @@ class TileSoftmax {
       const TileRun query = TileRun::load(queries + chunk_offset(row, chunk, kChunks));
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; ++tile) {
+        if (!CK_WMMA) limit_hoisting();
         const uint8_t* const first = keys + chunk_offset(tile * kTileSize, chunk, kChunks);
         const TileRows rows([&](int position) { return first + chunk_offset(key_at(position), 0, kChunks); });
         rows.multiply_add(int8_t{}, products[tile], query);
       }
     }
-    const float scales[] = {scale * facts.scales[scale_group(key(0))], scale * facts.scales[scale_group(key(4))]};
+    const float scales[] = {scale * own_scales(facts)[0], scale * own_scales(facts)[1]};
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const float product = static_cast<float>(products[i / kTileSums][i % kTileSums]);
-      scores[i / 4][i % 4] = key(i) < live ? unfused_product(product, scales[i / 4 % 2]) : minus_infinity();
+      scores[i / 4][i % 4] =
+          key_step(i) < live - first_key() ? unfused_product(product, scales[i / 4 % 2]) : minus_infinity();
     }
   }
 
   // A byte cannot hold NaN, so scales that are not finite spoil the total instead.
   CK_DEVICE void note_scales(float scale, const BlockFacts& facts) {
-    total_ = fmaf(scale * (facts.scales[scale_group(key(0))] + facts.scales[scale_group(key(4))]), 0.0f, total_);
+    total_ = fmaf(scale * (own_scales(facts)[0] + own_scales(facts)[1]), 0.0f, total_);
   }
 
   // The weights become uint8 relative to the largest of the block.
@@ -87,6 +91,8 @@ class TileSoftmax {
 
  private:
   static constexpr int kKeyTiles = kBlockRows / kTileSize;
+
+  static CK_DEVICE const float* own_scales(const BlockFacts& facts) { return facts.scales + scale_group(first_key()); }
 
   CK_DEVICE void raise_reference(float peak) {
     const float shrink = power_of_two(reference_ - peak);
