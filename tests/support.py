@@ -158,13 +158,16 @@ def small_scratch(size):
         yield
 
 
-def plans_without_gpu(kernels, name, *args, **kwargs):
-    """Takes an op's native path with CPU tensors as far as the launch, and lists the kernels that it would start."""
-
+def planner_on_cpu(kernels):
     def plan(binding, *arguments):
         return kernels.plan(binding, *(on_gpu(item) if torch.is_tensor(item) else item for item in arguments))
 
-    planner = Planner(SimpleNamespace(plan=plan))
+    return Planner(SimpleNamespace(plan=plan))
+
+
+def plans_without_gpu(kernels, name, *args, **kwargs):
+    """Takes an op's native path with CPU tensors as far as the launch, and lists the kernels that it would start."""
+    planner = planner_on_cpu(kernels)
     arch = devices.assumed_arch()
     card = devices.describe_nvidia("", arch, arch, hasattr(kernels, "hopper_gemm"), 132) if arch else devices.Card()
     with pytest.MonkeyPatch.context() as patch:

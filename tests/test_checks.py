@@ -151,8 +151,8 @@ def test_without_a_gpu_nothing_is_called_checked(monkeypatch, capsys):
 @pytest.mark.gpu
 @pytest.mark.parametrize("arch", [None, 70, 86])
 def test_this_gpu_passes(arch, capsys):
-    if arch and devices.card(FIRST).tier != "sm90":
-        pytest.skip("only Hopper stands in for other cards")
+    if arch and devices.card(FIRST).arch <= arch:
+        pytest.skip("a card stands in only for older ones")
     with as_card(arch):
         status = main(["check", "--device", "cuda:0"])
     output = capsys.readouterr().out

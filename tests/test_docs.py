@@ -1,7 +1,9 @@
 import re
 from pathlib import Path
 
+import card_table
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,3 +24,10 @@ def test_examples_run(page, tmp_path, monkeypatch, registry):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_table_of_cards_is_that_of_the_code(kernels, monkeypatch):
+    if not hasattr(kernels, "hopper_gemm") or not hasattr(torch, "float8_e8m0fnu"):
+        pytest.skip("needs a build for Hopper, and a torch with every format")
+    monkeypatch.delenv("COMFY_KITCHEN_ARCH", raising=False)
+    assert card_table.page_with(card_table.table(kernels)) == card_table.PAGE.read_text("utf-8")

@@ -117,6 +117,13 @@ def test_the_epilogue_after_torchs_product_as_on_an_mi300(layer, monkeypatch):
     assert_same_bits(getattr(ck, name)(**arguments, backend=GPU_BACKEND), want)
 
 
+@pytest.mark.gpu
+def test_explain_says_when_the_product_is_torchs():
+    (name, awq), int8 = call_of("awq", 99, device="cuda"), call_of("int8", 99, device="cuda")[1]
+    assert "the product is torch's addmm" in str(ck.explain(name, **awq))
+    assert (ck.explain("int8_linear", **int8).product is None) is not devices.card(awq["x"].device).is_cdna
+
+
 def _widens_nibbles():
     return ck.ops.w4a4.prefers_int8(torch.device("cuda", 0))
 

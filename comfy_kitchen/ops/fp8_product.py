@@ -11,6 +11,7 @@ from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops import scaled_product as product
 from comfy_kitchen.ops.float8 import decode_float8
 from comfy_kitchen.ops.fp8 import FLOAT32, dequantize_fp8_native, one_number, require_one_element
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.dtypes import FLOATS, FP8
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats
@@ -61,7 +62,7 @@ def _multiply(
 ) -> Tensor:
     """`kernels` is None for the PyTorch version."""
     scales = one_number(scale_a, a.device), one_number(scale_b, a.device)
-    if product.capability(a.device) >= (8, 9) and torch.float8_e4m3fn in (a.dtype, b.dtype):
+    if devices.card(a.device).has_fp8_product and torch.float8_e4m3fn in (a.dtype, b.dtype):
         recipe, swizzle = product.ScalingType.TensorWise, product.SwizzleType.NO_SWIZZLE
         result = product.hardware_product(a, b, scales, recipe, swizzle, bias, out_dtype or torch.bfloat16)
         if result is not None:

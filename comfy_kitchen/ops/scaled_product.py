@@ -36,7 +36,7 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 
 def has_block_scaled_product(device: torch.device) -> bool:
-    return capability(device) >= (10, 0) and not torch.version.hip
+    return capability(device) >= (10, 0) and not devices.card(device).gfx
 
 
 def check_product(a: Tensor, b: Tensor, bias: Tensor | None) -> None:

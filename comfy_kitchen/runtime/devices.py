@@ -34,6 +34,11 @@ class Card(NamedTuple):
         return self.gfx.startswith(("gfx908", "gfx90a", "gfx94", "gfx95"))
 
     @property
+    def has_fp8_product(self) -> bool:
+        """For torch. An MI300 has one only for other FP8 formats than ours."""
+        return self.gfx.startswith(("gfx12", "gfx95")) if self.gfx else self.capability >= (8, 9)
+
+    @property
     def is_ampere_or_later(self) -> bool:
         """Whether the matrix kernels have bfloat16, TF32 and 99 KB of shared memory."""
         return min(self.arch, self.compiled) >= 80

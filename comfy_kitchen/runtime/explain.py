@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from comfy_kitchen.runtime.op import OPS, Op
 from comfy_kitchen.runtime.registry import registry
 from comfy_kitchen.runtime.selector import selection
+
+_PRODUCTS = frozenset({"mm", "addmm", "linear", "_int_mm", "_scaled_mm", "_scaled_mm_v2", "scaled_mm"})
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Explanation:
     """`backend` is None if the call would be refused. `tier` and `kernel` are None unless a native kernel serves it.
 
     `declined` maps each preferred backend, and each faster kernel as "<backend>/<kernel>", to its reason.
+    `product` names the function of torch to which the native backend leaves a layer's matrix product, if it does.
     """
 
     op: str
@@ -25,13 +29,31 @@ class Explanation:
     tier: str | None = None
     kernel: str | None = None
     declined: dict[str, str] = field(default_factory=dict)
+    product: str | None = None
 
     @property
     def server(self) -> str:
         return f"{self.backend} ({self.tier}, {self.kernel})" if self.tier else self.backend or "no backend"
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.op}: {self.server}", *(f"  not {who}: {why}" for who, why in self.declined.items())])
+        lines = [f"{self.op}: {self.server}", *(f"  not {who}: {why}" for who, why in self.declined.items())]
+        if self.product:
+            lines.append(
+                f"  the product is torch's {self.product}; a weight to decode is taken in parts of bounded size"
+            )
+        return "\n".join(lines)
+
+
+class ProductWitness(TorchFunctionMode):
+    """Notes the last matrix product that torch computes for a layer."""
+
+    product: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (name := getattr(func, "__name__", "")) in _PRODUCTS:
+            self.product = name
+        return result
 
 
 class Planner:
@@ -69,8 +91,8 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         return Explanation(declared.name, backend, declined=declined)
 
     planner = Planner(selection.module)
-    with torch.no_grad():
+    with torch.no_grad(), (witness := ProductWitness()):
         declared.native(planner, *arguments)
     declined |= {f"{backend}/{faster}": str(reason) for _, _, faster, reason in planner.plans if faster}
     tier, kernel = planner.plans[-1][:2] if planner.plans else (None, None)
-    return Explanation(declared.name, backend, tier, kernel, declined)
+    return Explanation(declared.name, backend, tier, kernel, declined, witness.product)

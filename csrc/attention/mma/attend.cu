@@ -69,7 +69,7 @@ CK_DEVICE void multiply_values(WarpRows<kDim, kOwn == 1> (&rows)[kOwn], const We
   for (int tile = 0; tile < kDim / 8; ++tile) {
     uint32_t right[4];
     if (tile % 4 == 0) limit_hoisting();
-    if (kDim * kOwn == 256 && tile == kDim / 16) limit_reordering(weights[0][0].zero);
+    if (kDim * kOwn == 256 && tile == 3 * kDim / 64) limit_reordering(weights[0][0].zero);
     load_tiles(right, values + threadIdx.x % kWarp * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<kDim, kOwn>)
     if constexpr (kStages > 1) commit_copies();
   };
   if (kStages > 1 && visits > 0) request(0);
+  // A last odd block is taken twice.
   WarpRows<kDim, !kIsDense> rows[kOwn];
 #pragma unroll
   for (int own = 0; own < kOwn; ++own)
@@ -134,9 +135,7 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<kDim, kOwn>)
     multiply_values<kDim, kOwn>(rows, weights, stage_of(visit) + kBytes);
   }
 #pragma unroll
-  for (int own = 0; own < kOwn; ++own) {
-    if (first + own < problem.queries.count) rows[own].finish(problem);
-  }
+  for (int own = 0; own < kOwn; ++own) rows[own].finish(problem);
 }
 
 struct AttendLaunch {

@@ -40,11 +40,11 @@ class MmaLanes {
 #pragma unroll
     for (int tile = 0; tile < kDim / 8; ++tile) {
       int32_t products[4] = {};
-      if (kDim == 256 && tile == 16) limit_reordering(weights.zero);
       const auto word = [&](int chunk) { return words[(4 * tile + chunk) * kWarp]; };
       multiply_add(uint8_t{}, products, weights.words[0], word(0), word(1));
       multiply_add(uint8_t{}, products, weights.words[1], word(2), word(3));
       softmax_.add(tile, products, weights);
+      if (kDim == 256 && tile % 8 == 7) limit_reordering(products[0] < 0);
     }
   }
 

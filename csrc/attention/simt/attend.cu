@@ -93,7 +93,7 @@ class Query {
 };
 
 template <int kDim>
-__global__ void __launch_bounds__(kThreads) attend_kernel(const Problem problem) {
+__global__ void __launch_bounds__(kThreads, 2) attend_kernel(const Problem problem) {
   __shared__ Shared<kDim> shared;
   constexpr int kPlaces = Shared<kDim>::kPlaces;
   const int head = blockIdx.x / problem.queries.count, block = blockIdx.x % problem.queries.count;

@@ -8,7 +8,8 @@
 
 namespace ck::attention {
 
-template <int kDim>
+// kIsGlobal: keys and values are read from global memory, where only a branch keeps all loads from starting at once.
+template <int kDim, bool kIsGlobal = false>
 class TileSoftmax {
  public:
   static constexpr float kUnit = 1.0f / 255.0f;
@@ -34,6 +35,7 @@ class TileSoftmax {
         const uint8_t* const first = keys + chunk_offset(tile * kTileSize, chunk, kChunks);
         const TileRows rows([&](int position) { return first + chunk_offset(key_at(position), 0, kChunks); });
         rows.multiply_add(int8_t{}, products[tile], query);
+        if (kIsGlobal) limit_reordering(products[tile][0] == INT32_MIN);
       }
     }
     const float scales[] = {scale * own_scales(facts)[0], scale * own_scales(facts)[1]};
@@ -79,6 +81,7 @@ class TileSoftmax {
         const uint8_t* const first = values + chunk_offset(tile * kTileSize, chunk, kKeyTiles);
         const TileRows rows([&](int own) { return first + chunk_offset(own, 0, kKeyTiles); });
         rows.multiply_add(uint8_t{}, products, weights[chunk]);
+        if (kIsGlobal) limit_reordering(products[0] < 0);
       }
 #pragma unroll
       for (int i = 0; i < kTileSums; ++i) sums[tile][i] = fmaf(static_cast<float>(products[i]), factor, sums[tile][i]);

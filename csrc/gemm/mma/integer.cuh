@@ -9,6 +9,7 @@ namespace ck::gemm {
 template <class Element, class Tile>
 struct IntegerProduct {
   static constexpr int kExtraBytes = 0;
+  static constexpr bool kSparesRegisters = true;
   using Step = Fragments<Tile>;
 
   int32_t sums[Tile::kDown][Tile::kAcross][4] = {};

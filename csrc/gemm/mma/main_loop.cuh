@@ -213,11 +213,13 @@ CK_DEVICE void run_main_loop(const Operands<Tile>& operands, Corner tile, uint32
 }
 
 // The whole kernel. Product also has `sums`, and complete(tile), which makes them final.
+// If it kSparesRegisters, the epilogue's factors are on their way during the main loop.
 template <class Tile, class Product>
 CK_DEVICE void multiply_tile(const Operands<Tile>& operands, const Epilogue& epilogue, Corner tile, Product& product) {
   extern __shared__ __align__(128) uint8_t shared[];
+  if constexpr (!Product::kSparesRegisters) run_main_loop(operands, tile, shared_address(shared), product);
   const PendingFactors<Tile::kRows, Tile::kColumns, Tile::kThreads> pending(epilogue, tile, threadIdx.x);
-  run_main_loop(operands, tile, shared_address(shared), product);
+  if constexpr (Product::kSparesRegisters) run_main_loop(operands, tile, shared_address(shared), product);
   auto& factors = *reinterpret_cast<Factors<Tile::kRows, Tile::kColumns>*>(shared);
   pending.publish(epilogue, factors, threadIdx.x);
   product.complete(tile);

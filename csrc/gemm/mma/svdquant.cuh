@@ -33,6 +33,7 @@ class SvdquantProduct {
  public:
   static constexpr int kScalesInStep = Tile::kRows + Tile::kColumns;
   static constexpr int kExtraBytes = Tile::kSteps * kScalesInStep * sizeof(T);
+  static constexpr bool kSparesRegisters = CK_CUDA_ARCH < 1200;
 
   struct Step : Fragments<Tile> {
     uint32_t a_scales[Tile::kDown][2], weight_scales[Tile::kAcross];
