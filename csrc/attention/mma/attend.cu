@@ -64,12 +64,14 @@ CK_DEVICE void multiply_keys(Exponents<1> (&exponents)[kOwn], uint32_t queries, 
 template <int kDim, int kOwn>
 CK_DEVICE void multiply_values(WarpRows<kDim, kOwn == 1> (&rows)[kOwn], const Weights (&weights)[kOwn][1],
                                uint32_t values) {
+  // About half way, where each assembler then spills nothing.
+  constexpr int kPause = kOwn > 1 && CK_CUDA_ARCH >= 1000 ? 6 : kDim / 16;
   values += weights[kOwn - 1][0].zero;
 #pragma unroll
   for (int tile = 0; tile < kDim / 8; ++tile) {
     uint32_t right[4];
     if (tile % 4 == 0) limit_hoisting();
-    if (kDim * kOwn == 256 && tile == 3 * kDim / 64) limit_reordering(weights[0][0].zero);
+    if (kDim * kOwn == 256 && tile == kPause) limit_reordering(weights[0][0].zero);
     load_tiles(right, values + threadIdx.x % kWarp * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
