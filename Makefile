@@ -26,12 +26,12 @@ lint: $(VENV)/ready
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
-	find csrc -type f -exec "$(BIN)/clang-format" --dry-run --Werror {} +
+	find csrc tests/emulator -type f -exec "$(BIN)/clang-format" --dry-run --Werror {} +
 
 format: $(VENV)/ready
 	$(INSTALL) ".[lint]"
 	"$(BIN)/ruff" format .
-	find csrc -type f -exec "$(BIN)/clang-format" -i {} +
+	find csrc tests/emulator -type f -exec "$(BIN)/clang-format" -i {} +
 
 $(VENV)/ready:
 	"$(PYTHON)" -m venv "$(VENV)"

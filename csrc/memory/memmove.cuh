@@ -51,7 +51,7 @@ CK_DEVICE void wait_for_readers(const MoveParams& params, uint32_t tile) {
   __threadfence();
 }
 
-__global__ void __launch_bounds__(kThreads) move_kernel(const MoveParams params) {
+__global__ void __launch_bounds__(kThreads, 4) move_kernel(const MoveParams params) {
   __shared__ uint4 staged[kTileVectors + 1];
   __shared__ uint32_t ticket;
   if (threadIdx.x == 0) ticket = atomicAdd(params.progress, 1u);

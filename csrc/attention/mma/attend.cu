@@ -65,7 +65,7 @@ template <int kDim, int kOwn>
 CK_DEVICE void multiply_values(WarpRows<kDim, kOwn == 1> (&rows)[kOwn], const Weights (&weights)[kOwn][1],
                                uint32_t values) {
   // About half way, where each assembler then spills nothing.
-  constexpr int kPause = kOwn > 1 && CK_CUDA_ARCH >= 1000 ? 6 : kDim / 16;
+  constexpr int kPause = kOwn == 1 || CK_CUDA_ARCH < 1000 ? kDim / 16 : CK_CUDA_ARCH < 1200 ? 5 : 6;
   values += weights[kOwn - 1][0].zero;
 #pragma unroll
   for (int tile = 0; tile < kDim / 8; ++tile) {
@@ -111,7 +111,6 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<kDim, kOwn>)
     if constexpr (kStages > 1) commit_copies();
   };
   if (kStages > 1 && visits > 0) request(0);
-  // A last odd block is taken twice.
   WarpRows<kDim, !kIsDense> rows[kOwn];
 #pragma unroll
   for (int own = 0; own < kOwn; ++own)
@@ -137,7 +136,9 @@ __global__ void __launch_bounds__(kThreads, kLeastBlocks<kDim, kOwn>)
     multiply_values<kDim, kOwn>(rows, weights, stage_of(visit) + kBytes);
   }
 #pragma unroll
-  for (int own = 0; own < kOwn; ++own) rows[own].finish(problem);
+  for (int own = 0; own < kOwn; ++own) {
+    if (first + own < problem.queries.count) rows[own].finish(problem);
+  }
 }
 
 struct AttendLaunch {
