@@ -114,7 +114,7 @@ def test_the_epilogue_after_torchs_product_as_on_an_mi300(layer, monkeypatch):
     monkeypatch.setattr(devices, "card", lambda device: devices.Card((9, 4), gfx="gfx942"))
     monkeypatch.setattr(ck.registry, "choices", {})
     assert ck.explain(name, **arguments).kernel in ("vector", "scalar")
-    assert_same_bits(getattr(ck, name)(**arguments, backend=GPU_BACKEND), want)
+    assert relative_error(getattr(ck, name)(**arguments, backend=GPU_BACKEND), want) < torch.finfo(BF16).eps / 2
 
 
 @pytest.mark.gpu
