@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import importlib
 import os
@@ -63,22 +64,39 @@ def emulated(tmp_path_factory):
     return functools.cache(functools.partial(emulation.Emulated, folder))
 
 
-OTHER_TIERS = [pytest.param(arch, id=f"native-{arch}", marks=pytest.mark.gpu) for arch in (70, 86)]
+NATIVE_TIERS = [
+    TARGETS[-1],
+    *(pytest.param(arch, id=f"native-{arch}", marks=pytest.mark.gpu) for arch in (70, 86)),
+]
 
 
-@pytest.fixture(params=[*TARGETS, *OTHER_TIERS, pytest.param("RDNA3", id="emulated")])
-def tiered(request, registry, monkeypatch):
-    """As `target`, and with the kernels that other cards get: on Hopper, and emulated."""
-    if isinstance(request.param, Target):
-        yield request.param
-    elif request.param in emulation.CARDS:
-        emulation.register("emulated", request.getfixturevalue("emulated")(request.param), monkeypatch)
-        yield Target("cpu", "emulated")
+@contextlib.contextmanager
+def _on_tier(tier):
+    if isinstance(tier, Target):
+        yield tier
     elif devices.card(torch.device("cuda", 0)).tier != "sm90":
         pytest.skip("only Hopper stands in for other cards")
     else:
-        with as_card(request.param):
+        with as_card(tier):
             yield Target("cuda", GPU_BACKEND)
+
+
+@pytest.fixture(params=NATIVE_TIERS)
+def native_tier(request):
+    """The GPU's own kernels, and on Hopper also those that other cards get."""
+    with _on_tier(request.param) as target:
+        yield target
+
+
+@pytest.fixture(params=[*TARGETS[:-1], *NATIVE_TIERS, pytest.param("RDNA3", id="emulated")])
+def tiered(request, registry, monkeypatch):
+    """Every target, every tier, and an emulated AMD card."""
+    if request.param in emulation.CARDS:
+        emulation.register("emulated", request.getfixturevalue("emulated")(request.param), monkeypatch)
+        yield Target("cpu", "emulated")
+        return
+    with _on_tier(request.param) as target:
+        yield target
 
 
 @pytest.fixture(scope="session")

@@ -34,9 +34,7 @@ def test_the_codes_are_those_of_the_pytorch_version(channels):
 
 @pytest.mark.parametrize("channels", [64, 128, 256])
 @pytest.mark.parametrize("sizes", [(64, 64), (64, 128), (200, 700)], ids=str)
-def test_either_backend_reads_the_others_codes(tiered, channels, sizes):
-    if tiered != GPU:
-        pytest.skip("compares the kernels with this backend")
+def test_either_backend_reads_the_others_codes(native_tier, channels, sizes):
     q, k, v = (GPU.randn(1, 2, count, channels, dtype=torch.float32) for count in (*sizes, sizes[1]))
     for writer in (GPU_BACKEND, "eager"):
         packed = ck.prequantize_int8_attention(q, k, v, backend=writer)
@@ -74,9 +72,7 @@ def require_memory(gibibytes):
         pytest.skip(f"needs {gibibytes} GiB")
 
 
-def test_300_000_keys_at_56_heads(tiered):
-    if tiered != GPU:
-        pytest.skip("too slow without the kernels")
+def test_300_000_keys_at_56_heads(native_tier):
     require_memory(20)
     k, v = (torch.empty(1, 300_000, 56, 128, device="cuda", dtype=torch.bfloat16).normal_() for _ in range(2))
     q = GPU.randn(1, 130, 56, 128)

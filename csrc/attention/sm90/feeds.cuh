@@ -161,7 +161,7 @@ class SharedFeed {
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
         barrier_at(shared.filled[stage]).initialize(1),
-            barrier_at(shared.emptied[stage]).initialize(active * kGroupWarps);
+            barrier_at(shared.emptied[stage]).initialize(active * kWarpgroup);
       }
       publish_shared();
     }
@@ -186,11 +186,8 @@ class SharedFeed {
     request(step + kAhead);
   }
 
-  CK_DEVICE void release(uint32_t step) const {
-    // One lane arrives for all, which have each read the facts.
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0) barrier_at(shared_.emptied[step % kStages]).arrive();
-  }
+  // Every lane has read the facts, so every lane arrives.
+  CK_DEVICE void release(uint32_t step) const { barrier_at(shared_.emptied[step % kStages]).arrive(); }
 
  private:
   CK_DEVICE int group() const { return warp_ / kGroupWarps; }
