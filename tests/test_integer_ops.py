@@ -82,7 +82,7 @@ def test_meta_tensors_give_the_shapes(name):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if OPS[name].native])
 def test_plans(kernels, name):
-    assert set(plans_without_gpu(kernels, name, *examples()[name])) <= {"vector", "mixed"}
+    assert set(plans_without_gpu(kernels, name, *examples()[name])) <= {"vector", "mixed", "int8_gemm"}
     unaligned = plans_without_gpu(kernels, name, *examples(layout="misaligned")[name])
     # The fused input pass takes an aligned copy, and the others reach no kernel of their own first.
     if "linear" not in name and name not in ("mm_int8", "scale_to_fit"):

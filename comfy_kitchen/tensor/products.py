@@ -129,8 +129,11 @@ def _register(layout: type[QuantizedLayout], route: _Route, decodes_input: bool)
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if (bias is not None or type(x) is not Tensor) and has_stray_operand(x, bias):
             return F.linear(*without_strays(x, weight, bias))
-        result = fast(x, weight, False, bias)
-        return F.linear(*_decoded(x, weight, bias)) if result is None else result
+        if (result := fast(x, weight, False, bias)) is not None:
+            return result
+        x, weight, bias = _decoded(x, weight, bias)
+        # Torch would multiply a strided batch item by item, reading the weight for each and summing in another order.
+        return F.linear(x.contiguous(), weight, bias)
 
     def mm(x: Tensor, weight: Tensor) -> Tensor:
         if has_stray_operand(x, None):
