@@ -1,11 +1,13 @@
 """Fused and quantized kernels for diffusion models: an independent implementation of the comfy-kitchen API."""
 
+from comfy_kitchen import adapters as adapters
 from comfy_kitchen import allocation as allocation
 from comfy_kitchen import backends as backends
 from comfy_kitchen import checks as checks
 from comfy_kitchen import constraints as constraints
 from comfy_kitchen import exceptions as exceptions
 from comfy_kitchen import float_utils as float_utils
+from comfy_kitchen import int8_decode as int8_decode
 from comfy_kitchen import scaled_mm_v2 as scaled_mm_v2
 from comfy_kitchen import tensor as tensor
 from comfy_kitchen._version import __version__ as __version__
@@ -18,6 +20,7 @@ from comfy_kitchen.float_utils import from_blocked as from_blocked
 from comfy_kitchen.float_utils import swap_nibbles as swap_nibbles
 from comfy_kitchen.float_utils import to_blocked as to_blocked
 from comfy_kitchen.ops import *  # noqa: F403
+from comfy_kitchen.ops.decoding import deferred as _deferred
 from comfy_kitchen.registry import registry as registry
 from comfy_kitchen.runtime.control import disable_backend as disable_backend
 from comfy_kitchen.runtime.control import enable_backend as enable_backend
@@ -27,6 +30,8 @@ from comfy_kitchen.runtime.control import use_backend as use_backend
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE as DTYPE_TO_CODE
 from comfy_kitchen.runtime.explain import Explanation as Explanation
 from comfy_kitchen.runtime.explain import explain as explain
+
+gated_delta_slot_max, gated_delta_ctl_ints = _deferred.SLOTS, _deferred.CONTROL_WORDS
 
 # Every function and class above, so that a new op needs no line here.
 globals()["__all__"] = sorted(name for name, value in globals().items() if callable(value) and name[0] != "_")

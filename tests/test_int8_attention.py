@@ -69,6 +69,13 @@ def test_masked_keys_and_rows(tiered, masked):
     assert_near(result, dense(q, k, v, attn_mask=keep), tiered)
 
 
+def test_the_releases_custom_op_with_a_mask(target):
+    (q, k, v), mask = qkv(target), target.randn(257)
+    assert_same_bits(
+        torch.ops.comfy_kitchen.int8_attention_masked(q, k, v, mask, 0.1), ck.int8_attention(q, k, v, 0.1, mask)
+    )
+
+
 def test_zeros_and_constants_come_through_exactly(tiered):
     q, k, v = qkv(tiered)
     assert not attend(tiered, q * 0, k * 0, v * 0).any()

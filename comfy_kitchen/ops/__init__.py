@@ -2,10 +2,13 @@
 
 from comfy_kitchen.ops.attention import *  # noqa: F403
 from comfy_kitchen.ops.awq import *  # noqa: F403
+from comfy_kitchen.ops.conv import *  # noqa: F403
 from comfy_kitchen.ops.convrot import *  # noqa: F403
+from comfy_kitchen.ops.decoding import *  # noqa: F403
 from comfy_kitchen.ops.float_linear import *  # noqa: F403
 from comfy_kitchen.ops.fp8 import *  # noqa: F403
 from comfy_kitchen.ops.fp8_product import *  # noqa: F403
+from comfy_kitchen.ops.frames import *  # noqa: F403
 from comfy_kitchen.ops.int8 import *  # noqa: F403
 from comfy_kitchen.ops.linear import *  # noqa: F403
 from comfy_kitchen.ops.linear_input import *  # noqa: F403

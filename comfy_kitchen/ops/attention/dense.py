@@ -37,6 +37,11 @@ def int8_attention(
     return _ATTENTION(backend, q, k, v, scale, attn_mask)
 
 
+def int8_attention_masked(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor, scale: float | None = None) -> Tensor:
+    """The release has a custom op of this name."""
+    return _MASKED(None, q, k, v, attn_mask, scale)
+
+
 def check_mask(mask: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
     if mask is None:
         return
@@ -97,6 +102,15 @@ _ATTENTION = Op(
     eager=attend_in_floats,
     native=_native,
     native_rules=[blocks.channels_rule],
+    fake=lambda q, *_: q.new_empty(q.shape),
+    any_device=ANY_DEVICE,
+)
+
+_MASKED = Op(
+    int8_attention_masked,
+    schema="int8_attention_masked(Tensor q, Tensor k, Tensor v, Tensor attn_mask, float? scale=None) -> Tensor",
+    params=UNCONSTRAINED,
+    eager=lambda q, k, v, mask, scale: int8_attention(q, k, v, scale, mask),
     fake=lambda q, *_: q.new_empty(q.shape),
     any_device=ANY_DEVICE,
 )

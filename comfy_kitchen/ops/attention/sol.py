@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
+from comfy_kitchen.ops.arguments import as_tuple
 from comfy_kitchen.ops.attention.blocks import channels_rule
 from comfy_kitchen.ops.attention.sol_eager import sol_in_floats
 from comfy_kitchen.ops.attention.sol_native import sol_on_kernels
-from comfy_kitchen.ops.attention.sol_options import Options, as_tuple
+from comfy_kitchen.ops.attention.sol_options import Options
 from comfy_kitchen.ops.attention.sol_order import order_by_similarity
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import Refusal, floats, require_shape

@@ -17,11 +17,6 @@ from comfy_kitchen.runtime.rules import Refusal, require_shape
 TOKEN_BUDGETS = (0, 64, 128, 192, 256)
 
 
-def as_tuple(values: Any) -> Any:
-    """A list cannot be part of the key under which a call's backend is cached."""
-    return tuple(values) if isinstance(values, list) else values
-
-
 def require_finite(name: str, value: float | None) -> None:
     if value is not None and not (math.isfinite(value) and abs(value) <= torch.finfo(torch.float32).max):
         raise Refusal(name, f"must be finite, not {value}")

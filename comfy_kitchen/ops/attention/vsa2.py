@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
+from comfy_kitchen.ops.arguments import as_tuple
 from comfy_kitchen.ops.attention import blocks
 from comfy_kitchen.ops.attention.chunked import require_permutations
 from comfy_kitchen.ops.attention.exact import attend_head, default_scale, product, row_chunks
 from comfy_kitchen.ops.attention.sol import QKV_PARAMS, check_qkv
-from comfy_kitchen.ops.attention.sol_options import as_tuple, require_finite
+from comfy_kitchen.ops.attention.sol_options import require_finite
 from comfy_kitchen.ops.attention.vsa2_tiles import Groups
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import Refusal, floats, require_shape

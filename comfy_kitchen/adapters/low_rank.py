@@ -1,0 +1,139 @@
+"""Adapters that define a matrix Δ (out, in).
+
+A bypass gives `base + scale * x @ Δ.T`, multiplied in x's dtype. A merge gives `weight + scale * Δ`, multiplied in the
+widest dtype of the factors. Under autocast, x and the factors are cast first.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from comfy_kitchen.adapters.parts import assemble, row_parts
+from comfy_kitchen.ops.operands import Operands
+
+
+def _product_dtype(*tensors: Tensor) -> torch.dtype:
+    kind = tensors[0].device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _checked(function: str, name: str, first: Tensor, **factors: Tensor) -> Operands:
+    operands = Operands(function)
+    if not operands.take(name, first):
+        raise operands.refuse(name, "must have at least one axis")
+    for factor_name, factor in factors.items():
+        operands.take(factor_name, factor, (None, None))
+    return operands
+
+
+def _lora_shape(up: Tensor, down: Tensor, name: str = "down") -> tuple[int, int]:
+    _require(up.shape[1] == len(down), f"{name}: must have the {up.shape[1]} rows of the rank, not {len(down)}")
+    return len(up), down.shape[1]
+
+
+def _loha_shape(w1_up: Tensor, w1_down: Tensor, w2_up: Tensor, w2_down: Tensor) -> tuple[int, int]:
+    shape, second = _lora_shape(w1_up, w1_down, "w1_down"), _lora_shape(w2_up, w2_down, "w2_down")
+    _require(shape == second, f"w2_up, w2_down: must make a matrix of {shape}, not of {second}")
+    return shape
+
+
+def _lokr_shape(w1: Tensor, w2: Tensor) -> tuple[int, int]:
+    return len(w1) * len(w2), w1.shape[1] * w2.shape[1]
+
+
+def _check_bypass(operands: Operands, x: Tensor, shape: tuple[int, int], base: Tensor | None) -> None:
+    _require(x.shape[-1] == shape[1], f"x: must have {shape[1]} columns, not shape {tuple(x.shape)}")
+    if base is not None:
+        wanted = (*x.shape[:-1], shape[0])
+        _require(operands.take("base", base) == wanted, f"base: shape must be {wanted}, not {tuple(base.shape)}")
+
+
+def _finish_bypass(y: Tensor, scale: float, base: Tensor | None) -> Tensor:
+    return y * scale if base is None else torch.add(base, y, alpha=scale).to(base.dtype)
+
+
+def _merge(weight: Tensor, shape: tuple[int, int], rows_of: Callable[[slice], Tensor], scale: float) -> Tensor:
+    _require(weight.numel() == shape[0] * shape[1], f"weight: must reshape to {shape}, unlike {tuple(weight.shape)}")
+    matrix, parts = weight.reshape(shape), row_parts(*shape)
+    return assemble(lambda rows: torch.add(matrix[rows], rows_of(rows), alpha=scale), parts, weight.dtype).reshape(
+        weight.shape
+    )
+
+
+def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
+    """For `Δ = up @ down`, which is never built."""
+    _check_bypass(_checked("lora_bypass", "x", x, up=up, down=down), x, _lora_shape(up, down), base)
+    dtype = _product_dtype(x)
+    return _finish_bypass(linear(linear(x.to(dtype), down.to(dtype)), up.to(dtype)), scale, base)
+
+
+def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> Tensor:
+    """For `Δ = up @ down`, reshaped to the weight."""
+    _checked("lora_merge", "weight", weight, up=up, down=down)
+    dtype = _product_dtype(up, down)
+    up, down = up.to(dtype), down.to(dtype)
+    return _merge(weight, _lora_shape(up, down), lambda rows: up[rows] @ down, scale)
+
+
+def _loha_rows(factors: tuple[Tensor, ...], dtype: torch.dtype) -> Callable[[slice], Tensor]:
+    w1_up, w1_down, w2_up, w2_down = (factor.to(dtype) for factor in factors)
+    return lambda rows: (w1_up[rows] @ w1_down) * (w2_up[rows] @ w2_down)
+
+
+def loha_bypass(
+    x: Tensor,
+    w1_up: Tensor,
+    w1_down: Tensor,
+    w2_up: Tensor,
+    w2_down: Tensor,
+    scale: float = 1.0,
+    base: Tensor | None = None,
+) -> Tensor:
+    """For `Δ = (w1_up @ w1_down) * (w2_up @ w2_down)`."""
+    operands = _checked("loha_bypass", "x", x, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
+    factors, dtype = (w1_up, w1_down, w2_up, w2_down), _product_dtype(x)
+    shape, rows_of, x = _loha_shape(*factors), _loha_rows(factors, dtype), x.to(dtype)
+    _check_bypass(operands, x, shape, base)
+    return _finish_bypass(assemble(lambda rows: linear(x, rows_of(rows)), row_parts(*shape), dtype, -1), scale, base)
+
+
+def loha_merge(
+    weight: Tensor, w1_up: Tensor, w1_down: Tensor, w2_up: Tensor, w2_down: Tensor, scale: float = 1.0
+) -> Tensor:
+    """For `Δ = (w1_up @ w1_down) * (w2_up @ w2_down)`, reshaped to the weight."""
+    _checked("loha_merge", "weight", weight, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
+    factors = w1_up, w1_down, w2_up, w2_down
+    return _merge(weight, _loha_shape(*factors), _loha_rows(factors, _product_dtype(*factors)), scale)
+
+
+def lokr_bypass(x: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
+    """For `Δ = kron(w1, w2)`, which is never built."""
+    _check_bypass(_checked("lokr_bypass", "x", x, w1=w1, w2=w2), x, _lokr_shape(w1, w2), base)
+    dtype = _product_dtype(x)
+    groups = x.to(dtype).reshape(*x.shape[:-1], w1.shape[1], w2.shape[1])
+    return _finish_bypass(linear(linear(groups, w2.to(dtype)).mT, w1.to(dtype)).mT.flatten(-2), scale, base)
+
+
+def lokr_merge(weight: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0) -> Tensor:
+    """For `Δ = kron(w1, w2)`, reshaped to the weight."""
+    _checked("lokr_merge", "weight", weight, w1=w1, w2=w2)
+    dtype = _product_dtype(w1, w2)
+    w1, w2 = w1.to(dtype), w2.to(dtype)
+
+    def rows_of(part: slice) -> Tensor:
+        rows = torch.arange(part.start, part.stop, device=w1.device)
+        return (w1[rows // len(w2), :, None] * w2[rows % len(w2), None]).flatten(1)
+
+    return _merge(weight, _lokr_shape(w1, w2), rows_of, scale)

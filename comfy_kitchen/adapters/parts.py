@@ -1,0 +1,36 @@
+"""Work on a weight in parts of its rows, so that no temporary has its size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.runtime import scratch
+
+# A part's float32 temporaries.
+_COPIES = 3
+
+
+def row_parts(rows: int, columns: int) -> list[slice]:
+    """A compiler fuses the temporaries away, so it gets the whole."""
+    if torch.compiler.is_compiling() or rows * columns == 0:
+        return [slice(0, rows)]
+    step = max(1, scratch.scratch_bytes() // (_COPIES * torch.float32.itemsize * columns))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def assemble(make: Callable[[slice], Tensor], parts: list[slice], dtype: torch.dtype, axis: int = 0) -> Tensor:
+    """The parts one after the other. Writing them into one tensor would make backward copy it for each."""
+    first = make(parts[0]).to(dtype)
+    if len(parts) == 1:
+        return first
+    if first.requires_grad:
+        return torch.cat([first, *(make(part).to(dtype) for part in parts[1:])], axis)
+    shape = list(first.shape)
+    shape[axis] = parts[-1].stop
+    whole = first.new_empty(shape)
+    for part in parts:
+        whole.narrow(axis, part.start, part.stop - part.start).copy_(make(part) if part.start else first)
+    return whole

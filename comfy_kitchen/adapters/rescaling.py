@@ -1,0 +1,106 @@
+"""Adapters that rotate or rescale channels. They compute in float32, whatever autocast says."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from comfy_kitchen.adapters.parts import assemble, row_parts
+from comfy_kitchen.ops.operands import Operands
+
+
+def _axis_of(operands: Operands, x: Tensor, axis: int) -> int:
+    if not -x.ndim <= axis < x.ndim:
+        raise operands.refuse("channel_axis", f"{axis} is no axis of shape {tuple(x.shape)}")
+    return axis % x.ndim
+
+
+def _along(operands: Operands, name: str, vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    """In float32, and shaped to broadcast along that axis of x."""
+    if operands.take(name, vector).numel() != x.shape[axis]:
+        raise RuntimeError(f"{name}: must have {x.shape[axis]} elements, not shape {tuple(vector.shape)}")
+    return vector.float().reshape([extent if index == axis else 1 for index, extent in enumerate(x.shape)])
+
+
+def channel_scale(x: Tensor, w: Tensor, channel_axis: int = -1, alpha: float = 1.0, gamma: float = 1.0) -> Tensor:
+    """IA3: `x * (alpha + gamma * w)`, where w has an element for each channel."""
+    operands = Operands("channel_scale")
+    operands.take("x", x)
+    return (x * (alpha + gamma * _along(operands, "w", w, x, _axis_of(operands, x, channel_axis)))).to(x.dtype)
+
+
+def _rotation_less_identity(blocks: Tensor, constraint: float, multiplier: float) -> Tensor:
+    """Apart from the identity, a small rotation keeps its precision."""
+    skew = blocks.float() - blocks.float().mT
+    if constraint > 0:
+        skew = skew * (constraint / (vector_norm(skew) + 1e-8)).clamp_max(1)
+    identity = torch.eye(blocks.shape[1], dtype=skew.dtype, device=skew.device)
+    # That is (I + S)(I - S)^-1 - I. I - S is never singular, so there is no error to wait for.
+    change: Tensor = torch.linalg.solve_ex(identity - skew, skew * (2 * multiplier))[0]
+    return change
+
+
+def oft_apply(
+    blocks: Tensor,
+    x: Tensor,
+    rescale: Tensor | None = None,
+    constraint: float = 0.0,
+    multiplier: float = 1.0,
+    shift: bool = False,
+    channel_axis: int = -1,
+) -> Tensor:
+    """OFT: rotates each group of s channels by the Cayley transform of `blocks - blocks.mT`, for blocks (k, s, s).
+
+    A positive `constraint` bounds the norm of that. With `shift`, the result is less x.
+    """
+    operands = Operands("oft_apply")
+    count, size, columns = operands.take("blocks", blocks, [None] * 3)
+    operands.take("x", x)
+    axis = _axis_of(operands, x, channel_axis)
+    if size != columns or x.shape[axis] != count * size:
+        raise RuntimeError(f"blocks: must be squares that cover {x.shape[axis]} channels, not {tuple(blocks.shape)}")
+    factor = None if rescale is None else _along(operands, "rescale", rescale, x, axis)
+    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        whole, rotation = x.float(), _rotation_less_identity(blocks, constraint, multiplier)
+        groups = whole.movedim(axis, -1).unflatten(-1, (count, size))
+        change = torch.einsum("...kn,knm->...km", groups, rotation).flatten(-2).movedim(-1, axis)
+    if factor is not None:
+        change = change * factor + whole * (factor - 1)
+    return (change if shift else whole + change).to(x.dtype).contiguous()
+
+
+def weight_decompose(
+    weight: Tensor,
+    dora_scale: Tensor,
+    multiplier: float = 1.0,
+    on_output: bool = True,
+    base: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    delta: Tensor | None = None,
+) -> Tensor:
+    """DoRA: `(1 - multiplier) * base + multiplier * M * dora_scale / (norm(norm_weight) + eps)`.
+
+    M is `weight + delta`. `base` and `norm_weight` default to M. There is a norm for each index of axis 0, or
+    without `on_output` of axis 1. eps is that of the weight's dtype.
+    """
+    operands, axis = Operands("weight_decompose"), 0 if on_output else 1
+    if len(operands.take("weight", weight)) < 2:
+        raise operands.refuse("weight", f"must have at least 2 axes, not shape {tuple(weight.shape)}")
+    for name, tensor in (("base", base), ("norm_weight", norm_weight), ("delta", delta)):
+        if tensor is not None and operands.take(name, tensor) != weight.shape:
+            raise RuntimeError(f"{name}: shape must be {tuple(weight.shape)}, not {tuple(tensor.shape)}")
+    scale = _along(operands, "dora_scale", dora_scale, weight, axis)
+    others = [index for index in range(weight.ndim) if index != axis]
+
+    def decomposed(part: slice) -> Tensor:
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.narrow(axis, part.start, part.stop - part.start).float()
+
+        merged = own(weight) if delta is None else own(weight) + own(delta)
+        norm = vector_norm(merged if norm_weight is None else own(norm_weight), dim=others, keepdim=True)
+        factor = multiplier * own(scale) / (norm + torch.finfo(weight.dtype).eps)
+        return torch.addcmul((merged if base is None else own(base)) * (1 - multiplier), merged, factor)
+
+    count = weight.shape[axis]
+    return assemble(decomposed, row_parts(count, weight.numel() // max(1, count)), weight.dtype, axis)

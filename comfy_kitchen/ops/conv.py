@@ -1,0 +1,126 @@
+"""A VAE's convolution, by torch in the channels-last format, where cuDNN is fastest."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from comfy_kitchen.constraints import ExactDims, ParamConstraint
+from comfy_kitchen.ops.arguments import for_each_axis, needs_gradient
+from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.rules import floats, require_broadcast, require_out, require_shape
+
+__all__ = ["fp16_conv3d"]
+
+_FORMAT = torch.channels_last_3d
+
+
+def fp16_conv3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    out: Tensor | None = None,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`conv3d(x, weight, bias, stride) + residual` without padding, in the float dtype that all share.
+
+    The result is channels-last; `out` may have any strides.
+    """
+    arguments = x, weight, bias, residual, for_each_axis(stride, 3)
+    if out is None:
+        return _CONV(backend, *arguments)
+    if needs_gradient(*arguments, out):
+        result = _CONV(backend, *arguments)
+        require_out(out, result.shape, result.dtype, result.device)
+        return out.copy_(result)
+    return _INTO(backend, *arguments, out)
+
+
+def fp16_conv3d_out(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Sequence[int], target: Tensor
+) -> Tensor:
+    return _INTO(None, x, weight, bias, residual, for_each_axis(stride, 3), target)
+
+
+def _result_shape(x: Tensor, weight: Tensor, stride: Sequence[int]) -> tuple[int, ...]:
+    axes = zip(x.shape[2:], weight.shape[2:], stride, strict=True)
+    return x.shape[0], weight.shape[0], *((extent - kernel) // step + 1 for extent, kernel, step in axes)
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any) -> None:
+    if len(stride) != 3 or not all(isinstance(step, numbers.Integral) and int(step) >= 1 for step in stride):
+        raise RuntimeError(f"stride: must be one or three ints of at least 1, not {stride!r}")
+    if weight.shape[1] != x.shape[1] or not all(0 < a <= b for a, b in zip(weight.shape[2:], x.shape[2:], strict=True)):
+        raise RuntimeError(
+            f"weight: {tuple(weight.shape)} must have the channels of x, {tuple(x.shape)}, and fit into it"
+        )
+    for name, tensor in (("weight", weight), ("bias", bias), ("residual", residual)):
+        if tensor is not None and tensor.dtype != x.dtype:
+            raise RuntimeError(f"{name}: dtype must be that of x, {x.dtype}, not {tensor.dtype}")
+    require_shape("bias", bias, weight.shape[:1])
+    if residual is not None:
+        require_broadcast("residual", residual.shape, _result_shape(x, weight, stride))
+
+
+def _check_into(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any, out: Tensor
+) -> None:
+    _check(x, weight, bias, residual, stride)
+    if (out.shape, out.dtype, out.device) != (wanted := (_result_shape(x, weight, stride), x.dtype, x.device)):
+        raise ValueError(
+            f"out: shape, dtype and device must be {wanted}, not {tuple(out.shape), out.dtype, out.device}"
+        )
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Sequence[int]) -> Tensor:
+    with torch._C._DisableAutocast():
+        y = functional.conv3d(
+            x.contiguous(memory_format=_FORMAT), weight.contiguous(memory_format=_FORMAT), bias, stride
+        )
+    y = y.contiguous(memory_format=_FORMAT)
+    return y if residual is None else y.add_(residual)
+
+
+def _into(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any, out: Tensor) -> None:
+    if residual is None or torch._C._overlaps(residual, out):
+        out.copy_(_convolve(x, weight, bias, residual, stride))
+    else:
+        torch.add(_convolve(x, weight, bias, None, stride), residual, out=out)
+
+
+def _new_result(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any) -> Tensor:
+    return torch.empty(_result_shape(x, weight, stride), dtype=x.dtype, device=x.device, memory_format=_FORMAT)
+
+
+_SCHEMA = "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride"
+_PARAMS = {"x": floats(ExactDims(5)), "weight": floats(ExactDims(5)), "bias": floats(), "residual": floats()}
+
+_CONV = Op(
+    fp16_conv3d,
+    schema=f"fp16_conv3d({_SCHEMA}) -> Tensor",
+    params=_PARAMS,
+    check=_check,
+    eager=_convolve,
+    formula=_convolve,
+    fake=_new_result,
+    prepare=lambda *arguments: (*arguments[:4], for_each_axis(arguments[4], 3)),
+)
+
+_INTO = Op(
+    fp16_conv3d_out,
+    schema=f"fp16_conv3d_out({_SCHEMA}, Tensor(a!) target) -> ()",
+    params={**_PARAMS, "target": ParamConstraint()},
+    check=_check_into,
+    eager=_into,
+    fake=lambda *_: None,
+    any_device=["target"],
+    may_overlap=True,
+)

@@ -1,0 +1,26 @@
+"""The steps of text generation, in PyTorch. None reads a value on the host, so a CUDA graph can replay them."""
+
+from comfy_kitchen.ops.decoding.attention import (
+    flash_attention_decode,
+    flash_attention_decode_gqa,
+    flash_attention_decode_step_merge,
+    flash_attention_decode_tree_merge,
+)
+from comfy_kitchen.ops.decoding.deferred import (
+    deltanet_conv_step_deferred,
+    gated_delta_decode_deferred,
+    gated_delta_deferred_buffers,
+)
+from comfy_kitchen.ops.decoding.deltanet import deltanet_conv_step, gated_delta_decode_fused
+
+__all__ = [
+    "deltanet_conv_step",
+    "deltanet_conv_step_deferred",
+    "flash_attention_decode",
+    "flash_attention_decode_gqa",
+    "flash_attention_decode_step_merge",
+    "flash_attention_decode_tree_merge",
+    "gated_delta_decode_deferred",
+    "gated_delta_decode_fused",
+    "gated_delta_deferred_buffers",
+]
