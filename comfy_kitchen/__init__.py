@@ -21,6 +21,7 @@ from comfy_kitchen.float_utils import swap_nibbles as swap_nibbles
 from comfy_kitchen.float_utils import to_blocked as to_blocked
 from comfy_kitchen.ops import *  # noqa: F403
 from comfy_kitchen.ops.decoding import deferred as _deferred
+from comfy_kitchen.ops.decoding import layer as _layer
 from comfy_kitchen.registry import registry as registry
 from comfy_kitchen.runtime.control import disable_backend as disable_backend
 from comfy_kitchen.runtime.control import enable_backend as enable_backend
@@ -31,7 +32,7 @@ from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE as DTYPE_TO_CODE
 from comfy_kitchen.runtime.explain import Explanation as Explanation
 from comfy_kitchen.runtime.explain import explain as explain
 
-gated_delta_slot_max, gated_delta_ctl_ints = _deferred.SLOTS, _deferred.CONTROL_WORDS
+gated_delta_slot_max, gated_delta_ctl_ints = _layer.SLOTS, _deferred.CONTROL_WORDS
 
 # Every function and class above, so that a new op needs no line here.
 globals()["__all__"] = sorted(name for name, value in globals().items() if callable(value) and name[0] != "_")

@@ -99,6 +99,14 @@ def tiered(request, registry, monkeypatch):
         yield target
 
 
+@pytest.fixture
+def ops(tiered, monkeypatch):
+    """`tiered`, where the emulator counts as a small RTX card, for the one kernel of that tier which it can run."""
+    if tiered.backend == "emulated":
+        monkeypatch.setattr(devices, "card", lambda device: devices.Card((8, 6), "mma", 86, 86, 4))
+    return tiered
+
+
 @pytest.fixture(scope="session")
 def kernels(request):
     """The extension module, also where the selector passes it over because torch has no GPU support."""

@@ -47,6 +47,12 @@ class Target:
             assert ck.explain(name, *args, **kwargs).kernel == kernel
         return getattr(ck, name)(*args, backend=self.backend, **kwargs)
 
+    def __getattr__(self, name):
+        """An op of the package, on this backend."""
+        if name not in ck.__all__:
+            raise AttributeError(name)
+        return functools.partial(self.call, name)
+
     def randn(self, *shape, dtype=torch.bfloat16, layout="packed", mean=0.0, std=1.0):
         return laid_out((torch.randn(shape) * std + mean).to(self.device, dtype), layout)
 
@@ -174,3 +180,17 @@ def plans_without_gpu(kernels, name, *args, **kwargs):
         patch.setattr(devices, "card", lambda device: card)
         OPS[name].native(planner, *OPS[name].bind(*args, **kwargs))
     return [kernel for _, kernel, _, _ in planner.plans]
+
+
+def assert_refused_by_name(kernels, binding, arguments):
+    """The binding plans the call as it is, and refuses each tensor with another dtype, rank or device."""
+
+    def plan(**changes):
+        given = {**arguments, **changes}.values()
+        return kernels.plan(binding, *(on_gpu(item) if torch.is_tensor(item) else item for item in given))
+
+    plan()
+    for place, (name, tensor) in enumerate((name, item) for name, item in arguments.items() if torch.is_tensor(item)):
+        for wrong in [tensor.double(), torch.stack([tensor, tensor]), *([on_gpu(tensor, 1)] if place else [])]:
+            with pytest.raises((TypeError, ValueError), match=f"^{name}: "):
+                plan(**{name: wrong})

@@ -98,13 +98,19 @@ def test_a_fault_warns_once_and_stops_one_family_on_one_gpu(machine):
 def test_only_what_the_project_has_run_goes_unchecked(monkeypatch, card, platform, typed, is_checked):
     monkeypatch.setenv(trust.SETTING, typed)
     monkeypatch.setattr(trust, "sys", SimpleNamespace(platform=platform))
-    assert trust.needs_check(card) is is_checked
+    assert trust.needs_check("norm", card) is is_checked
+
+
+def test_a_family_that_never_ran_is_checked_on_hopper_too(monkeypatch):
+    monkeypatch.delenv(trust.SETTING)
+    assert FAMILIES.keys() > trust.UNTRIED_FAMILIES
+    assert all(trust.needs_check(family, HOPPER) for family in trust.UNTRIED_FAMILIES)
 
 
 def test_a_setting_that_makes_no_sense_is_named_and_ignored(monkeypatch):
     monkeypatch.setenv(trust.SETTING, "maybe")
     with pytest.warns(RuntimeWarning, match=trust.SETTING):
-        assert trust.needs_check(RTX)
+        assert trust.needs_check("norm", RTX)
 
 
 def test_a_lack_of_memory_settles_nothing(machine):
@@ -133,13 +139,13 @@ def test_a_check_has_none_of_the_callers_state_and_starts_no_other(machine):
 
 def test_cases_leave_torchs_generator_and_ignore_its_default_dtype():
     state = torch.get_rng_state()
-    torch.set_default_dtype(torch.float16)
+    torch.set_default_dtype(torch.float64)
     try:
         cases = [case for family in FAMILIES for case in cases_of(family, torch.bfloat16, CPU)]
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.equal(torch.get_rng_state(), state)
-    assert not [case.name for case in cases for x in case.arguments if torch.is_tensor(x) and x.dtype == torch.float16]
+    assert not [case.name for case in cases for x in case.arguments if torch.is_tensor(x) and x.dtype == torch.float64]
 
 
 def test_without_a_gpu_nothing_is_called_checked(monkeypatch, capsys):

@@ -198,7 +198,7 @@ def test_the_rotating_quantizer_of_the_cuda_backend():
 
 
 @pytest.mark.parametrize("probe", [name for name in ck.__all__ if name.endswith("_is_available")])
-def test_no_probe_promises_a_missing_op(probe):
+def test_probes_say_yes_only_where_kernels_run(probe):
     """ComfyUI asks at import, and calls the op only after a yes."""
     assert getattr(ck, probe)("cpu") is False
-    assert not getattr(ck, probe)() or hasattr(ck, probe.removesuffix("_is_available"))
+    assert getattr(ck, probe)() is bool(GPU_BACKEND and torch.cuda.is_available())

@@ -4,16 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from exact_attention import dense, error
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import floats, small_scratch
+from support import Target, assert_refused_by_name, floats, laid_out, layouts, small_scratch
 from torch._subclasses import FakeTensorMode
-from weights import DEVICES
 
 import comfy_kitchen as ck
 from comfy_kitchen.int8_decode import Int8DecodeCache
-
-on_each_device = pytest.mark.parametrize("device", DEVICES)
+from comfy_kitchen.runtime.op import Op
 
 
 def by_row(x):
@@ -24,26 +22,30 @@ def ints(values, device="cpu"):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-@on_each_device
 @given(
-    lengths=st.tuples(st.integers(-1, 45), st.integers(5, 40)),
+    lengths=st.tuples(st.integers(-1, 420), st.integers(5, 40)),
     rows=st.integers(1, 5),
     causal=st.booleans(),
     dtype=floats,
-    scratch=st.sampled_from([5000, 1 << 20]),
+    scratch=st.sampled_from([50000, 1 << 20]),
+    channels=st.sampled_from([8, 16, 64, 72, 256]),
+    layout=layouts,
 )
-def test_unused_slots_count_for_nothing(device, lengths, rows, causal, dtype, scratch):
+def test_unused_slots_count_for_nothing(ops, lengths, rows, causal, dtype, scratch, channels, layout):
     q, (k, v) = (
-        torch.randn(2, 6, rows, 16, device=device).to(dtype),
-        torch.randn(2, 2, 2, 40, 16, device=device).to(dtype),
+        ops.randn(2, 6, rows, channels, dtype=dtype, layout=layout),
+        ops.randn(2, 2, 2, 400, channels, dtype=dtype),
     )
-    used, slots = ints(lengths, device), torch.arange(40, device=device)
-    ends = used.clamp(0, 40).view(2, 1, 1, 1) - causal * torch.arange(rows - 1, -1, -1, device=device)[:, None]
-    want, scores = dense(q, k, v, attn_mask=slots < ends), q.double() @ k.double().repeat_interleave(3, 1).mT / 4
-    k, v = (x.masked_fill((slots >= used[:, None])[:, None, :, None], math.nan) for x in (k, v))
+    used, slots = ints(lengths, ops.device), torch.arange(400, device=ops.device)
+    ends = used.clamp(0, 400).view(2, 1, 1, 1) - causal * (rows - 1 - slots[:rows, None])
+    want, scores = (
+        dense(q, k, v, attn_mask=slots < ends),
+        q.double() @ k.double().repeat_interleave(3, 1).mT / channels**0.5,
+    )
+    k, v = (laid_out(x.masked_fill((slots >= used[:, None])[:, None, :, None], math.nan), layout) for x in (k, v))
     with small_scratch(scratch):
-        out, lse = ck.flash_attention_decode_gqa(q, k, v, used, True, causal)
-        last = ck.flash_attention_decode(*(x.transpose(1, 2) for x in (q[:, :, -1:], k, v)), used)
+        out, lse = ops.flash_attention_decode_gqa(q, k, v, used, True, causal)
+        last = ops.flash_attention_decode(*(x.transpose(1, 2) for x in (q[:, :, -1:], k, v)), used)
     assert out.dtype == last.dtype == dtype
     assert max(error(out, by_row(want)), error(last, want[:, :, -1:].transpose(1, 2))) < max(
         torch.finfo(dtype).eps, 1e-5
@@ -53,32 +55,38 @@ def test_unused_slots_count_for_nothing(device, lengths, rows, causal, dtype, sc
 
 @pytest.mark.parametrize("cached", [0, 9])
 @pytest.mark.parametrize("rows", [3, 32])
-def test_a_merge_adds_the_steps_own_keys(cached, rows):
-    q, (k, v) = torch.randn(2, 4, rows, 8), torch.randn(2, 2, 2, cached + rows, 8)
-    before = ck.flash_attention_decode_gqa(q, k, v, ints([cached] * 2), True, False)
-    own, merged = (q, k[:, :, cached:], v[:, :, cached:]), torch.empty_like(before[0])
-    tree = (torch.rand(rows, rows) > 0.5) | torch.eye(rows, dtype=torch.bool)
+def test_a_merge_adds_the_steps_own_keys(ops, cached, rows):
+    q, (k, v) = ops.randn(2, 4, rows, 8, dtype=torch.float32), ops.randn(2, 2, 2, cached + rows, 8, dtype=torch.float32)
+    before = ops.flash_attention_decode_gqa(q, k, v, ints([cached] * 2, ops.device), True, False)
+    own, merged = (q, k[:, :, cached:], v[:, :, cached:]), laid_out(before[0], "padded_rows")
+    tree = ((torch.rand(rows, rows) > 0.5) | torch.eye(rows, dtype=torch.bool)).to(ops.device)
     for visible, merge, mask in [
-        (tree, ck.flash_attention_decode_tree_merge, [(tree.long() << torch.arange(rows)).sum(1).int()]),
-        (torch.ones_like(tree).tril(), ck.flash_attention_decode_step_merge, []),
+        (
+            tree,
+            ops.flash_attention_decode_tree_merge,
+            [(tree.long() << torch.arange(rows, device=ops.device)).sum(1).int()],
+        ),
+        (torch.ones_like(tree).tril(), ops.flash_attention_decode_step_merge, []),
     ]:
         assert merge(*before, *own, *mask, merged) is merged
         assert error(merged, by_row(dense(q, k, v, attn_mask=F.pad(visible, (cached, 0), value=True)))) < 1e-5
+        in_place = before[0].clone()
+        assert torch.equal(merge(in_place, before[1], *own, *mask, in_place), merged)
 
 
-@on_each_device
-def test_the_int8_cache_grows_through_a_ring_and_rolls_back(device):
+def test_the_int8_cache_grows_through_a_ring_and_rolls_back(ops):
+    device = ops.device
     q, (k, v) = torch.randn(1, 4, 2, 256, device=device), torch.randn(2, 1, 2, 2000, 256, device=device)
     k += 40 * torch.randn(256, device=device)
     cache, length = Int8DecodeCache(1, 2, 2000, device), torch.zeros(1, dtype=torch.int64, device=device)
-    out, lse = cache.attend(q, length)
+    out, lse = cache.attend(q, length, backend=ops.backend)
     assert not out.any()
     assert (lse == -math.inf).all()
     for end in (1, 600, 1100, 1537, 1530, 2000):
         rows = torch.arange(max(0, end - 1024), end, device=device)
         rings = [x.new_full((1, 2, 1536, 256), math.nan).index_copy_(2, rows % 1536, x[:, :, rows]) for x in (k, v)]
-        cache.update(*rings, length.fill_(end), initialize=end <= 600)
-        out, lse = cache.attend(q, length)
+        cache.update(*rings, length.fill_(end), initialize=end <= 600, backend=ops.backend)
+        out, lse = cache.attend(q, length, backend=ops.backend)
         assert error(out, by_row(dense(q, k[:, :, :end], v[:, :, :end]))) < 0.02
         torch.testing.assert_close(
             lse, (q @ k[:, :, :end].repeat_interleave(2, 1).mT / 16).logsumexp(3), rtol=0, atol=0.01
@@ -88,7 +96,9 @@ def test_the_int8_cache_grows_through_a_ring_and_rolls_back(device):
 class Net:
     """A DeltaNet layer with 2 heads of keys of 4 channels, and 4 heads of values of 3."""
 
-    def __init__(self, device="cpu", taps=4):
+    def __init__(self, ops=ck, taps=4):
+        self.ops, device = ops, getattr(ops, "device", "cpu")
+
         def randn(*shape):
             return torch.randn(shape, device=device)
 
@@ -114,22 +124,21 @@ class Net:
         return out * F.silu(z.view(2, 4, 3)), (window[..., 1:], matrix)
 
     def deferred(self, buffers, ctl, proj, x, z):
-        ck.deltanet_conv_step_deferred(proj, self.conv_state, *self.conv, buffers[1], buffers[0], ctl)
-        return ck.gated_delta_decode_deferred(*self.arguments(x, z, self.state), buffers[0], *buffers[2:], ctl)
+        self.ops.deltanet_conv_step_deferred(proj, self.conv_state, *self.conv, buffers[1], buffers[0], ctl)
+        return self.ops.gated_delta_decode_deferred(*self.arguments(x, z, self.state), buffers[0], *buffers[2:], ctl)
 
 
 def assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-4)
 
 
-@on_each_device
 @pytest.mark.parametrize(("steps", "taps"), [(1, 4), (5, 2), (11, 8)])
-def test_the_immediate_form(device, steps, taps):
-    net = Net(device, taps)
+def test_the_immediate_form(ops, steps, taps):
+    net = Net(ops, taps)
     (proj, x, z), states = net.tokens(steps), (net.conv_state.clone(), net.state.clone())
     snapshots = [state.new_full((steps, *state.shape), 77) for state in states]
-    mixed = ck.deltanet_conv_step(proj, net.conv_state, *net.conv, snapshots[0])
-    out = ck.gated_delta_decode_fused(mixed, *net.arguments(x, z, net.state), snapshots[1])
+    mixed = ops.deltanet_conv_step(proj, net.conv_state, *net.conv, snapshots[0])
+    out = ops.gated_delta_decode_fused(mixed, *net.arguments(x, z, net.state), snapshots[1])
     for step in range(steps):
         want, states = net.by_formula(states, proj[:, step], x[:, step], z[:, step])
         found = (net.conv_state, net.state) if step == steps - 1 else tuple(kept[step] for kept in snapshots)
@@ -142,9 +151,9 @@ def control(step, accepted, parents, program):
     return [len(accepted), step % 2, *parts]
 
 
-@on_each_device
-def test_the_deferred_form_commits_only_what_was_accepted(device):
-    net = Net(device)
+def test_the_deferred_form_commits_only_what_was_accepted(ops):
+    device = ops.device
+    net = Net(ops)
     buffers = [buffer.fill_(math.nan) for buffer in ck.gated_delta_deferred_buffers(2, 28, 4, 2, torch.float32, device)]
     after = {-1: (net.conv_state.clone(), net.state.clone())}
     for step, (accepted, parents, program) in enumerate(
@@ -163,8 +172,9 @@ def test_the_deferred_form_commits_only_what_was_accepted(device):
             assert_close(out[:, row], want)
 
 
-def test_no_step_reads_a_value_on_the_host():
+def test_no_step_reads_a_value_on_the_host(monkeypatch):
     """Fake tensors have none."""
+    monkeypatch.setattr(Op, "__call__", lambda op, backend, *arguments: op.implementations["eager"].run(*arguments))
     with FakeTensorMode():
         net, q, lengths = Net(), torch.randn(2, 2, 3, 256), torch.empty(3, dtype=torch.int32)
         buffers = ck.gated_delta_deferred_buffers(2, 28, 4, 2, torch.float32, "cpu")
@@ -197,3 +207,119 @@ def test_bad_arguments_are_named_and_change_no_state():
         with pytest.raises((ValueError, ck.NoCapableBackendError), match=f"(^| ){name}: "):
             call()
     assert all(map(torch.equal, before, (net.conv_state, net.state)))
+
+
+@settings(max_examples=10)
+@given(
+    depth=st.sampled_from([5, 64, 128]),
+    width=st.sampled_from([1, 128, 150]),
+    steps=st.integers(1, 16),
+    dtype=floats,
+    layout=layouts,
+)
+def test_any_state_and_any_control_words_agree_with_pytorch(ops, depth, width, steps, dtype, layout):
+    def randn(*shape, dtype=dtype):
+        return ops.randn(*shape, dtype=dtype, layout=layout, std=0.3)
+
+    channels, ctl = 2 * depth + 2 * width, torch.randint(-40, 70, (50,), dtype=torch.int32)
+    ctl[34 : 34 + steps] = torch.randperm(steps) + 32 * torch.randint(-1, 3, (steps,))
+    shapes = {"conv": (1, channels, 3), "proj": (2, 1, 16, channels), "qkv": (2, 1, channels, 16)}
+    carried = {name: randn(*shape) for name, shape in shapes.items()}
+    shapes = {"state": (1, 2, depth, width), "gates": (2, 1, 16, 2, 2), "sumsq": (2, 1, 16, 1, 2)}
+    carried |= {name: randn(*shape, dtype=torch.float32) for name, shape in shapes.items()}
+    proj, conv_w, gates = (
+        randn(1, steps, channels),
+        randn(channels, 4),
+        (randn(1, steps, 700), *randn(2, 2, 700), randn(2), -randn(2).abs()),
+    )
+    rest = depth, 1, 0.2, randn(1, steps, 2 * width), randn(width), 1e-3
+
+    def step(backend):
+        own, words = {name: laid_out(tensor.clone(), layout) for name, tensor in carried.items()}, ctl.to(ops.device)
+        ck.deltanet_conv_step_deferred(proj, own["conv"], conv_w, None, own["proj"], own["qkv"], words, backend=backend)
+        buffers = own["qkv"], own["gates"], own["sumsq"]
+        return ck.gated_delta_decode_deferred(
+            *gates, own["state"], *rest, *buffers, words, backend=backend
+        ), *own.values()
+
+    assert max(map(error, step(ops.backend), (item.double() for item in step("eager")))) < max(
+        torch.finfo(dtype).eps, 1e-5
+    )
+
+
+def decoding_step(net, q, k, lengths, ctl, buffers, tokens):
+    out, lse = ck.flash_attention_decode_gqa(q, k, k, lengths, True)
+    merged = ck.flash_attention_decode_step_merge(out, lse, q, q, q, torch.empty_like(out))
+    mixed = ck.deltanet_conv_step(tokens[0], net.conv_state, *net.conv)
+    immediate = ck.gated_delta_decode_fused(mixed, *net.arguments(*tokens[1:], net.state))
+    return merged, immediate, net.deferred(buffers, ctl, *tokens), net.state.clone(), net.conv_state.clone()
+
+
+def step_arguments(device):
+    torch.manual_seed(1)
+    net, buffers = Net(Target(device, None)), ck.gated_delta_deferred_buffers(2, 28, 4, 2, torch.float32, device)
+    net.ops, ctl = ck, ints(control(0, [], [-1, 0, 1], [32, 33, 34]), device)
+    return net, net.randn(2, 2, 3, 64), net.randn(2, 2, 900, 64), ints([5, 700], device), ctl, buffers, net.tokens(3)
+
+
+def test_a_step_compiles_whole():
+    torch.compiler.reset()
+    compiled = torch.compile(decoding_step, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*step_arguments("cpu")), decoding_step(*step_arguments("cpu")))
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_on_new_inputs_lengths_and_control_words():
+    captured, direct = step_arguments("cuda"), step_arguments("cuda")
+    assert ck.explain("flash_attention_decode_gqa", *captured[1:3], *captured[2:4]).kernel == "split_cache"
+    decoding_step(*captured), decoding_step(*direct)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = decoding_step(*captured)
+    for _, q, _, lengths, ctl, _, _ in (captured, direct):
+        q.neg_(), lengths.add_(130), ctl.copy_(ints(control(1, [0, 1], [-1, 0, 0], [32, 2, 33])))
+    graph.replay()
+    torch.testing.assert_close(results, decoding_step(*direct), rtol=0, atol=0)
+
+
+def test_bindings_refuse_each_tensor_by_name(kernels):
+    one, ctl, ones = ints([1, 1]), ints([0] * 50), torch.ones
+    parts, codes, grids = (
+        {"sums": ones(2, 2, 1, 3, 256), "scales": ones(2, 2, 1, 3, 2)},
+        ones(2, 1, 1, 512, 256).char(),
+        ones(2, 1, 1, 2, 256),
+    )
+    cache = {
+        "k": codes[:, 0],
+        "v": codes[:, 0],
+        "k_grids": grids,
+        "v_grids": grids,
+        "lengths": one,
+        "causal": True,
+        "mask": None,
+    }
+    results = {"earlier": ones(2, 1, 512), "earlier_lse": ones(2, 2, 1), "out": ones(2, 1, 512), "lse": ones(2, 2, 1)}
+    conv = {"proj": ones(2, 3, 7), "conv_state": ones(2, 7, 1), "conv_w": ones(7, 2), "conv_b": ones(7)}
+    layer = {
+        "x": ones(2, 3, 5),
+        "state": ones(2, 1, 2, 3),
+        "heads": 1,
+        "w_a": ones(1, 5),
+        "w_b": ones(1, 5),
+        "dt_bias": ones(1),
+    }
+    layer |= {"g_decay": ones(1), "z": ones(2, 3, 1, 3), "norm_weight": ones(3), "scale": 1, "eps": 0}
+    layer |= dict.fromkeys(["raw", "out"], layer["z"])
+    deferred, immediate = {"ctl": ctl, "qkv_buf": ones(2, 2, 7, 16)}, {"ctl": None, "mixed": ones(2, 7, 3)}
+    for binding, arguments in [
+        ("attend_in_parts", {**parts, "q": ones(2, 2, 1, 256), **cache}),
+        ("join_parts", {**parts, **results}),
+        (
+            "quantize_pages",
+            {"codes": codes, "grids": grids, "source": ones(2, 1, 9, 256), "length": one[:1], "all": True},
+        ),
+        ("convolve_tokens", {**conv, **deferred, "proj_buf": ones(2, 2, 16, 7)}),
+        ("convolve_tokens", {**conv, **immediate, "snapshots": ones(2, 2, 7, 1)}),
+        ("run_recurrence", {**layer, **deferred, **dict.fromkeys(["gates_buf", "sumsq_buf"], ones(2, 2, 16, 1, 2))}),
+        ("run_recurrence", {**layer, **immediate, "snapshots": ones(2, 2, 1, 2, 3)}),
+    ]:
+        assert_refused_by_name(kernels, binding, arguments)

@@ -24,8 +24,8 @@ def test_every_case_passes(emulated, card, family):
     for dtype in FLOATS:
         found = outcomes(emulated(card), family, dtype)
         assert {name: outcome.summary for name, outcome in found.items() if not outcome.passed} == {}
-        # That op has a kernel only on Hopper.
-        assert all(outcome.kernels for outcome in found.values()) or family == "float_linear"
+        # Those have kernels only for NVIDIA's cards.
+        assert all(outcome.kernels for outcome in found.values()) or family in ("float_linear", "local")
 
 
 @pytest.mark.parametrize("card", ["RDNA3", "RDNA4"])

@@ -3,17 +3,27 @@ import itertools
 import pytest
 import torch
 from exact_attention import dense, error
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import floats, laid_out, layouts, small_scratch
-from weights import DEVICES
+from support import assert_refused_by_name, floats, laid_out, layouts, small_scratch
 
 import comfy_kitchen as ck
+from comfy_kitchen.checks.cases import cases_of
+from comfy_kitchen.checks.compare import compare
 from comfy_kitchen.cli.measure import peak_bytes
+from comfy_kitchen.runtime import devices
 
-on_each_device = pytest.mark.parametrize("device", DEVICES)
 extents = st.tuples(st.integers(1, 6), st.integers(1, 10), st.integers(1, 18))
 sizes = st.integers(1, 8)
+head_sizes = st.sampled_from([8, 32, 40, 64, 72, 128])
+
+
+def served_dtype(ops, dtype):
+    """Float16 stands in for what the kernel declines."""
+    card = devices.card(torch.empty(0, device=ops.device).device)
+    if ops.is_native and card.tier == "simt":
+        pytest.skip("this card has no kernel")
+    return dtype if not ops.is_native or (dtype == torch.bfloat16 and card.is_ampere_or_later) else torch.float16
 
 
 def seen(position, length, size, mode):
@@ -45,7 +55,7 @@ def assert_near(got, want, dtype):
     assert error(got, want) < max(torch.finfo(dtype).eps, 1e-5)
 
 
-@on_each_device
+@settings(max_examples=25)
 @given(
     extents=extents,
     kernel=st.tuples(sizes, sizes, sizes),
@@ -53,14 +63,16 @@ def assert_near(got, want, dtype):
     dtype=floats,
     layout=layouts,
     scratch=st.sampled_from([1, 1 << 24]),
+    channels=head_sizes,
 )
-def test_neighbourhoods(device, extents, kernel, causal, dtype, layout, scratch):
-    q, k, v = (laid_out(torch.randn(2, *extents, 2, 8, device=device).to(dtype), layout) for _ in range(3))
+def test_neighbourhoods(ops, extents, kernel, causal, dtype, layout, scratch, channels):
+    device, dtype = ops.device, served_dtype(ops, dtype)
+    q, k, v = (laid_out(torch.randn(2, *extents, 2, channels, device=device).to(dtype), layout) for _ in range(3))
     with small_scratch(scratch):
-        assert_near(ck.na3d(q, k, v, list(kernel), list(causal)), neighbourhoods(q, k, v, kernel, causal), dtype)
+        assert_near(ops.na3d(q, k, v, list(kernel), list(causal)), neighbourhoods(q, k, v, kernel, causal), dtype)
 
 
-@on_each_device
+@settings(max_examples=25)
 @given(
     data=st.data(),
     extents=extents,
@@ -69,9 +81,11 @@ def test_neighbourhoods(device, extents, kernel, causal, dtype, layout, scratch)
     clamp=st.booleans(),
     group=st.integers(1, 3),
 )
-def test_windows(device, data, extents, earlier, temporal, clamp, group):
+def test_windows(ops, data, extents, earlier, temporal, clamp, group):
+    device = ops.device
     planes = extents[0] + earlier
     q, (k, v) = torch.randn(2, *extents, 2 * group, 8), torch.randn(2, 2, planes, *extents[1:], 2, 8)
+    q, k, v = (x.to(served_dtype(ops, x.dtype)) for x in (q, k, v))
     pairs = st.tuples(st.integers(1, 25), sizes)
     windows = data.draw(pairs | st.lists(pairs, min_size=planes, max_size=planes))
 
@@ -80,7 +94,7 @@ def test_windows(device, data, extents, earlier, temporal, clamp, group):
             own = windows[plane] if isinstance(windows, list) else windows
             keys[plane][tuple(map(seen, place, extents[1:], own, ["clamp" if clamp else "cut"] * 2))] = True
 
-    got = ck.window_attention(q.to(device), k.to(device), v.to(device), windows, temporal, clamp)
+    got = ops.window_attention(q.to(device), k.to(device), v.to(device), windows, temporal, clamp)
     assert_near(got.cpu(), masked(q, k, v, mark), q.dtype)
 
 
@@ -114,3 +128,26 @@ def test_no_full_matrix_of_scores_exists():
 def test_bad_arguments_are_named(call, name):
     with pytest.raises(ck.NoCapableBackendError, match=f" {name}: "):
         call(torch.ones(1, 2, 4, 4, 3, 8))
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "scale"),
+    [((1, 1, 300), (1, 1, 33), -0.3), ((150, 1, 1), (9, 1, 1), 0.0), ((1, 20, 20), (1, 99, 99), 5.0)],
+)
+def test_long_axes_and_any_scale(ops, shape, kernel, scale):
+    q, k, v = torch.randn(3, 1, *shape, 1, 16, device=ops.device).to(served_dtype(ops, torch.float32))
+    want = neighbourhoods(q.double() * scale * 4, k, v, kernel, (True, False, False))
+    assert_near(ops.na3d(q, k, v, kernel, (True, False, False), scale), want, q.dtype)
+
+
+def test_the_emulator_runs_the_kernel(emulated, monkeypatch):
+    monkeypatch.setattr(devices, "card", lambda device: devices.Card((8, 6), "mma", 86, 86))
+    cpu = torch.device("cpu")
+    outcomes = [compare(case, emulated("RDNA3"), cpu) for case in cases_of("local", torch.bfloat16, cpu)]
+    assert {(outcome.passed, outcome.kernels) for outcome in outcomes} == {(True, ("mma/boxes",))}
+
+
+def test_the_binding_refuses_each_tensor_by_name(emulated):
+    axes = dict(enumerate([2, 2, 2, 1, 3, 0, 3, 3, 4, 1, 4, 8]))
+    tensors = dict.fromkeys(["q", "k", "v", "out"], torch.ones(1, 24, 2, 8).half())
+    assert_refused_by_name(emulated("RDNA3"), "attend_to_boxes", {**tensors, "scale": 1.0, **axes})

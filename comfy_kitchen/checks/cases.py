@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from comfy_kitchen.checks import attention, formats, fused, linear
+from comfy_kitchen.checks import attention, decoding, formats, fused, geometry, linear, video
 from comfy_kitchen.checks.case import Case, Inputs
 
 Maker = Callable[[Inputs], Iterator[Case]]
@@ -32,6 +32,10 @@ FAMILIES: dict[str, list[Maker]] = {
     "float_linear": [linear.floats],
     "fp8_product": [linear.fp8],
     "attention": [attention.dense, attention.sparse],
+    "local": [video.local],
+    "vae": [video.vae],
+    "decoding": [decoding.attention, decoding.pages, decoding.deltanet],
+    "geometry": [geometry.trees, geometry.graphs],
 }
 
 

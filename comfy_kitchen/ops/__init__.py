@@ -2,16 +2,16 @@
 
 from comfy_kitchen.ops.attention import *  # noqa: F403
 from comfy_kitchen.ops.awq import *  # noqa: F403
-from comfy_kitchen.ops.conv import *  # noqa: F403
 from comfy_kitchen.ops.convrot import *  # noqa: F403
 from comfy_kitchen.ops.decoding import *  # noqa: F403
 from comfy_kitchen.ops.float_linear import *  # noqa: F403
 from comfy_kitchen.ops.fp8 import *  # noqa: F403
 from comfy_kitchen.ops.fp8_product import *  # noqa: F403
-from comfy_kitchen.ops.frames import *  # noqa: F403
+from comfy_kitchen.ops.geometry import *  # noqa: F403
 from comfy_kitchen.ops.int8 import *  # noqa: F403
 from comfy_kitchen.ops.linear import *  # noqa: F403
 from comfy_kitchen.ops.linear_input import *  # noqa: F403
+from comfy_kitchen.ops.local import *  # noqa: F403
 from comfy_kitchen.ops.matmul import *  # noqa: F403
 from comfy_kitchen.ops.memory import *  # noqa: F403
 from comfy_kitchen.ops.mxfp8 import *  # noqa: F403
@@ -22,6 +22,7 @@ from comfy_kitchen.ops.prequantized import *  # noqa: F403
 from comfy_kitchen.ops.probes import *  # noqa: F403
 from comfy_kitchen.ops.rope import *  # noqa: F403
 from comfy_kitchen.ops.svdquant import *  # noqa: F403
+from comfy_kitchen.ops.vae import *  # noqa: F403
 from comfy_kitchen.ops.w4a4 import *  # noqa: F403
 from comfy_kitchen.ops.w4a8 import *  # noqa: F403
 

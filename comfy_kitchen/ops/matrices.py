@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -34,7 +35,8 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def with_aligned_rows(matrix: Tensor) -> Tensor:
+def with_aligned_rows(tensor: Tensor) -> Tensor:
     """Like `aligned`, but leaves gaps between the rows."""
-    starts = matrix.data_ptr() | matrix.stride(0) * matrix.element_size()
-    return matrix if matrix.stride(1) == 1 and starts % _VECTOR_BYTES == 0 else aligned(matrix)
+    *steps, last = tensor.stride()
+    starts = math.gcd(tensor.data_ptr(), math.gcd(*steps) * tensor.element_size())
+    return tensor if last == 1 and starts % _VECTOR_BYTES == 0 else aligned(tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,16 @@ def new_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def with_packed_rows(x: Tensor) -> Tensor:
     """A transposing copy and the vector kernel are faster than the scalar kernel's strided reads."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+@contextmanager
+def packed_targets(*targets: Tensor | None) -> Iterator[list[Tensor | None]]:
+    """For a kernel that writes to contiguous tensors only. Any other is copied, and copied back."""
+    packed = [None if target is None else target.contiguous() for target in targets]
+    yield packed
+    for target, copy in zip(targets, packed, strict=True):
+        if target is not None and copy is not None and copy is not target:
+            target.copy_(copy)
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
     """Which backend and kernel would serve `op(*args, **kwargs)`. No kernel of the op runs and no argument changes."""
     declared = _find(op)
     requested = kwargs.pop("backend", None)
-    kwargs.pop("out", None)
+    if "out" not in declared.names:
+        kwargs.pop("out", None)
     arguments = declared.bind(*args, **kwargs)
     answers = registry.consult(declared.name, dict(zip(declared.names, arguments, strict=True)), requested)
     backend = next((name for name, answer in answers.items() if answer.success), None)

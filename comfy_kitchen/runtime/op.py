@@ -58,6 +58,7 @@ class Op(Generic[Result]):
     formula: the op as differentiable PyTorch. Without one, results carry no gradient.
     any_device: parameters that the implementations move to the first tensor's device themselves.
     prepare: maps the arguments to the forms that the schema has, where the public function takes more and does so too.
+    names: those of the schema, where its arguments or results are not the public function's. `prepare` gives them.
     may_overlap: the op is right even if its target shares memory with another argument.
     result: the shape and dtype of the one result, for an op whose public function takes `out`. `eager` and `native`
         then take that keyword too: rows that are packed and evenly spaced, and overlap nothing unless they are exactly
@@ -80,6 +81,7 @@ class Op(Generic[Result]):
         formula: Callable[..., Any] | None = None,
         any_device: Sequence[str] = (),
         prepare: Callable[..., tuple[Any, ...]] | None = None,
+        names: Sequence[str] = (),
         may_overlap: bool = False,
         result: Callable[..., tuple[Sequence[int], torch.dtype]] | None = None,
         specialize: Callable[..., Callable[..., Any] | None] | None = None,
@@ -89,10 +91,12 @@ class Op(Generic[Result]):
         self.family = function.__module__.removeprefix("comfy_kitchen.ops.").partition(".")[0]
         self.native = native
         whole = inspect.signature(function)
-        self.signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in _CONTROLS])
+        own = [p for p in whole.parameters.values() if p.name in names or p.name not in _CONTROLS]
+        self.signature = whole.replace(parameters=own)
         self._result = result
         self._specialize = specialize
-        self.names = tuple(self.signature.parameters)
+        self.names = tuple(names or self.signature.parameters)
+        self._is_wrapped = bool(names)
         self._prepare = prepare
         self._custom = CustomOp(schema, self.names)
         self.written = self._custom.written
@@ -100,7 +104,7 @@ class Op(Generic[Result]):
 
         defaults = {p.name: p.default for p in self.signature.parameters.values() if p.default is not p.empty}
         types = dict(zip(self.names, self._custom.types, strict=True))
-        types |= {name: "Optional[dtype]" for name in defaults if types[name] == "dtype" and defaults[name] is None}
+        types |= {name: "Optional[dtype]" for name in defaults if types.get(name) == "dtype" and defaults[name] is None}
         shared = (
             rules.type_rule(types),
             rules.one_device_rule(any_device),
@@ -167,6 +171,8 @@ class Op(Generic[Result]):
             out = kwargs.pop("out", None) if self._result else None
             if implementation is None:
                 raise BackendNotFoundError(backend, registry.list_backends()[backend]["unavailable_reason"])
+            if self._is_wrapped:
+                return self.function(*args, **kwargs, backend=implementation)
             complete = len(args) == len(self.names) and not kwargs and not self._prepare
             return self.into(out, implementation, *(args if complete else self.bind(*args, **kwargs)))
 
@@ -235,7 +241,7 @@ class Op(Generic[Result]):
             chosen.run(*arguments)
             result = self._targets(arguments)
             # Autograd must notice if a tensor that it saved was overwritten.
-            torch.autograd.graph.increment_version([arguments[i] for i in self.written])
+            torch.autograd.graph.increment_version([arguments[i] for i in self.written if arguments[i] is not None])
         else:
             result = chosen.run(*arguments)
         return result
@@ -243,6 +249,8 @@ class Op(Generic[Result]):
     def _choose(self, backend: str | Implementation | None, kwargs: dict[str, Any]) -> tuple[Implementation, bool]:
         """Also says whether the choice may be cached: another party's rules may look at anything."""
         if isinstance(backend, Implementation):
+            # A public function may have handed it on from another of its ops.
+            backend = self.implementations[backend.backend]
             assert backend.constraints is not None
             answer = validate_function_call(backend.constraints, kwargs)
             if not answer.success:

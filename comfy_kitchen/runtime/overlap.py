@@ -76,6 +76,12 @@ def _require_distinct_elements(name: str, layout: Layout) -> None:
         raise ValueError(f"{name}: is written in place, so its elements must not overlap one another")
 
 
+def require_distinct(name: str, target: torch.Tensor) -> None:
+    """For a target that may overlap other arguments, but not itself."""
+    if place := _place(target):
+        _require_distinct_elements(name, place[0])
+
+
 def require_separate_targets(names: Sequence[str], arguments: Sequence[Any], targets: Sequence[int]) -> None:
     """Raises ValueError if a write to one element of a target would change any other element of any argument."""
     placed = {i: place for i, value in enumerate(arguments) if (place := _place(value))}

@@ -6,13 +6,12 @@
 // channel's range over the whole head.
 #pragma once
 
-#include "platform/device.cuh"
+#include "core/exponential.cuh"
 
 namespace ck::attention {
 
 constexpr int kBlockRows = 64, kChunkBytes = 16, kTileBytes = 8 * kChunkBytes;
 constexpr int kRun = 8;  // channels of a float tensor that move together
-constexpr float kLog2E = 1.442695041f;
 
 template <int kDim>
 constexpr int kBlockBytes = kBlockRows * kDim;

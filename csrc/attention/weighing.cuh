@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "attention/layout.cuh"
+#include "core/exponential.cuh"
 #include "core/rounding.cuh"
 
 namespace ck::attention {
@@ -16,15 +17,6 @@ constexpr float kHeadroom = 16.0f;
 using Scores = float[8][4];
 
 CK_DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
-
-CK_DEVICE float power_of_two(float exponent) {
-#if defined(CK_HIP)
-  return __builtin_amdgcn_exp2f(exponent);
-#else
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-#endif
-}
 
 // The weighted sum of a channel's values, from that of its codes and the sum of the weights.
 CK_DEVICE float decode_values(float code_sum, float total, float below, float above) {

@@ -1,6 +1,7 @@
 #include "binding/torch.h"
 
 #include <cfloat>
+#include <cmath>
 
 #include "binding/call.h"
 
@@ -43,6 +44,12 @@ double Call::number(const char* name) {
     throw WrongType(std::string(name) + ": must be a number");
   }
   return value;
+}
+
+float Call::not_nan(const char* name) {
+  const double value = number(name);
+  if (value != value) throw WrongValue(std::string(name) + ": must not be NaN");
+  return value > FLT_MAX ? INFINITY : value < -FLT_MAX ? -INFINITY : static_cast<float>(value);
 }
 
 float Call::finite(const char* name) {

@@ -22,6 +22,7 @@ class Call {
 
   Tensor tensor(const char* name);
   int64_t integer(const char* name, int64_t least, int64_t most);
+  float not_nan(const char* name);
   float finite(const char* name);
   float non_negative(const char* name);
   bool flag(const char* name);

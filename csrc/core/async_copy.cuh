@@ -1,4 +1,4 @@
-// Loads that no register waits for, on NVIDIA cards. The copies to shared memory need sm_80 or later.
+// Loads that no register waits for, on NVIDIA cards. Before sm_80, a copy to shared memory waits after all.
 #pragma once
 
 #include "platform/device.cuh"
@@ -13,16 +13,26 @@ CK_DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.globa
 
 // 16 aligned bytes, or zeros unless `exists`; the source is then not read.
 CK_DEVICE void copy_async(uint32_t target, const void* source, bool exists = true) {
+#if CK_CUDA_ARCH >= 800
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0)
                : "memory");
+#else
+  *static_cast<uint4*>(__cvta_shared_to_generic(target)) = exists ? __ldg(static_cast<const uint4*>(source)) : uint4{};
+#endif
 }
 
-CK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+CK_DEVICE void commit_copies() {
+#if CK_CUDA_ARCH >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 // Until at most kPending of this thread's committed groups are in flight.
 template <int kPending>
 CK_DEVICE void wait_for_copies() {
+#if CK_CUDA_ARCH >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
 }
 
 }  // namespace ck

@@ -28,6 +28,14 @@ CK_DEVICE void load_tiles(uint32_t (&tiles)[4], uint32_t address) {
                : "memory");
 }
 
+// The same for 16-bit elements, each tile transposed: a lane gets rows 2t and 2t + 1 of column g.
+CK_DEVICE void load_tiles_transposed(uint32_t (&tiles)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(tiles[0]), "=r"(tiles[1]), "=r"(tiles[2]), "=r"(tiles[3])
+               : "r"(address)
+               : "memory");
+}
+
 #define CK_MMA(shape_and_types, kind)                                                                        \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                           \

@@ -137,6 +137,8 @@ struct AnyFloats {
 
   CK_DEVICE float at(int64_t offset) const { return load<1>(offset)[0]; }
 
+  CK_DEVICE void set(int64_t offset, float value) const { store<1>(offset, {{value}}); }
+
   // `at` in two steps, so that other work can go on while the load is in flight.
   CK_DEVICE uint32_t load_bits(int64_t offset) const {
     if (dtype == DType::kFloat32) return static_cast<const uint32_t*>(data)[offset];

@@ -1,6 +1,7 @@
 // The input of a layer with integer products, in one pass: activated or modulated, rotated, and quantized row by row.
 #pragma once
 
+#include "core/exponential.cuh"
 #include "integer/quantize.cuh"
 #include "rowwise/normalize.cuh"
 
@@ -17,17 +18,6 @@ struct InputParams : RotatedParams {
   AnyFloats norm_weight, modulation;
   float eps;
 };
-
-CK_DEVICE float sigmoid(float x) {
-#if defined(CK_HIP)
-  return __fdividef(1.0f, 1.0f + __expf(-x));
-#else
-  // The intrinsics would spend twice the instructions on subnormal results.
-  float y = x * -1.442695041f;
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
-  return y;
-#endif
-}
 
 // (1 + tanh(u)) / 2 is the sigmoid of 2u.
 CK_DEVICE float gelu_tanh(float x) {

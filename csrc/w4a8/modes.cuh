@@ -211,7 +211,7 @@ struct Table : NeedsNoPreparation {
       const float high = to_steps(at(options.codebook, upper), scales.s_rel);
       const bool goes_up = rounding.goes_up(i, target, low, high);
       // A branch here would keep the searches of the run from overlapping.
-      emit(i, static_cast<uint32_t>(goes_up | (high < target) ? upper : lower) / kEntry);
+      emit(i, static_cast<uint32_t>((goes_up | (high < target)) ? upper : lower) / kEntry);
     }
   }
 };

@@ -1,8 +1,7 @@
-"""INT8, Sol, VSA2 and local attention. Importing a module declares its ops."""
+"""INT8, Sol and VSA2 attention. Importing a module declares its ops."""
 
 from comfy_kitchen.ops.attention.chunked import sol_attn_chunked
 from comfy_kitchen.ops.attention.dense import int8_attention
-from comfy_kitchen.ops.attention.local import na2d, na3d, window_attention
 from comfy_kitchen.ops.attention.sol import sol_attn
 from comfy_kitchen.ops.attention.two_step import (
     PrequantizedInt8Attention,
@@ -15,11 +14,8 @@ __all__ = [
     "PrequantizedInt8Attention",
     "int8_attention",
     "int8_attention_from_prequantized",
-    "na2d",
-    "na3d",
     "prequantize_int8_attention",
     "sol_attn",
     "sol_attn_chunked",
     "vsa2_attn",
-    "window_attention",
 ]

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #include "hip/hip_runtime_api.h"
 
@@ -20,6 +21,9 @@
 
 struct alignas(8) float2 {
   float x, y;
+};
+struct alignas(8) int2 {
+  int x, y;
 };
 struct alignas(8) uint2 {
   uint32_t x, y;
@@ -58,6 +62,7 @@ inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __clzll(uint64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) >> shift % 32;
@@ -76,6 +81,9 @@ T atomicAdd(T* target, T term) {
   return (*target += term) - term;
 }
 inline void atomicMax(unsigned* target, unsigned value) { *target = max(*target, value); }
+inline unsigned atomicCAS(unsigned* target, unsigned expected, unsigned value) {
+  return *target == expected ? std::exchange(*target, value) : *target;
+}
 inline void __threadfence() {}
 inline void __builtin_amdgcn_fence(int, const char*) {}
 inline void __builtin_amdgcn_sched_barrier(int) {}

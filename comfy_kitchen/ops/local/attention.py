@@ -11,8 +11,9 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims
 from comfy_kitchen.ops.arguments import for_each_axis
-from comfy_kitchen.ops.attention.boxes import Ranges, attend_to_boxes
 from comfy_kitchen.ops.attention.sol_options import require_finite
+from comfy_kitchen.ops.local import native
+from comfy_kitchen.ops.local.boxes import Ranges, attend_to_boxes
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import Refusal, floats, require_shape
 
@@ -141,6 +142,24 @@ def _windows(q: Tensor, k: Tensor, v: Tensor, windows: Sequence[int], planes: in
     return attend_to_boxes(q, k, v, [time, ranges(q.shape[2], windows[::2]), ranges(q.shape[3], windows[1::2])], scale)
 
 
+def _native_na3d(
+    kernels: Any, q: Tensor, k: Tensor, v: Tensor, sizes: Sequence[int], flags: Sequence[bool], scale: float | None
+) -> Tensor:
+    if native.obstacle(q, k):
+        return _na3d(q, k, v, sizes, flags, scale)
+    return native.attend(kernels, q, k, v, scale, [native.CAUSAL if flag else native.MOVES for flag in flags], [sizes])
+
+
+def _native_windows(
+    kernels: Any, q: Tensor, k: Tensor, v: Tensor, windows: Sequence[int], planes: int | None, *others: Any
+) -> Tensor:
+    if native.obstacle(q, k, windows):
+        return _windows(q, k, v, windows, planes, *others)
+    border = native.MOVES if others[0] else native.CUTS
+    boxes = [(planes or k.shape[1], *pair) for pair in zip(windows[::2], windows[1::2], strict=True)]
+    return native.attend(kernels, q, k, v, others[1], [native.CAUSAL, border, border], boxes)
+
+
 _PARAMS = {name: floats(ExactDims(6)) for name in "qkv"}
 
 _NA3D = Op(
@@ -150,6 +169,8 @@ _NA3D = Op(
     check=_check_na3d,
     eager=_na3d,
     formula=_na3d,
+    native=_native_na3d,
+    native_rules=[native.rule],
     fake=lambda q, *_: q.new_empty(q.shape),
     prepare=_prepare_na3d,
 )
@@ -162,6 +183,8 @@ _WINDOWS = Op(
     check=_check_windows,
     eager=_windows,
     formula=_windows,
+    native=_native_windows,
+    native_rules=[native.rule],
     fake=lambda q, *_: q.new_empty(q.shape),
     prepare=_prepare_windows,
 )

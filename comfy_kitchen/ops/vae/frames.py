@@ -1,9 +1,10 @@
-"""GroupNorm, SiLU and padding of a video's frames, (B, C, T, H, W), in bands of rows so that little float32 exists."""
+"""GroupNorm, SiLU and padding of a video's frames. PyTorch takes bands of rows, so that little float32 exists."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from torch.nn import functional
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.arguments import as_tuple, needs_gradient
 from comfy_kitchen.ops.matrices import check_shape
-from comfy_kitchen.runtime import scratch
+from comfy_kitchen.ops.vae.pixels import by_pixel, flat, is_by_pixel, pixels_rule
+from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.overlap import require_distinct
 from comfy_kitchen.runtime.rules import floats, require_epsilon, require_out
 
-__all__ = ["group_norm_silu_pad3d", "group_norm_stats3d"]
+# Enough to fill the GPU, and few enough to be joined quickly.
+_BLOCKS_PER_MULTIPROCESSOR = 16
 
 
 def group_norm_stats3d(x: Tensor, num_groups: int = 32, eps: float = 1e-6, *, backend: str | None = None) -> Tensor:
@@ -101,6 +105,15 @@ def _statistics(x: Tensor, groups: int, eps: float) -> Tensor:
     )
 
 
+def _native_statistics(kernels: Any, x: Tensor, groups: int, eps: float) -> Tensor:
+    if x.numel() == 0:
+        return _statistics(x, groups, eps)
+    stats, (_, channels, _, height, _) = _new_statistics(x, groups), x.shape
+    rows = -(-len(stats) * height // (_BLOCKS_PER_MULTIPROCESSOR * devices.card(x.device).multiprocessors))
+    kernels.frame_statistics(by_pixel(x), stats.new_empty(len(stats), -(-height // rows), channels, 3), stats, eps)
+    return stats
+
+
 def _padded_shape(x: Tensor, pad: Sequence[int]) -> tuple[int, ...]:
     (batch, channels, frames, height, width), (left, right, top, bottom, front) = x.shape, pad
     return batch, channels, frames + front, height + top + bottom, width + left + right
@@ -172,16 +185,35 @@ def _fill(out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *o
     return out
 
 
-def _padded(x: Tensor, *arguments: Any) -> Tensor:
-    return _fill(_new_result(x, *arguments), x, *arguments)
-
-
-def _into(x: Tensor, *arguments: Any) -> None:
-    *steps, out, stats = arguments
-    if any(isinstance(value, Tensor) and torch._C._overlaps(value, out) for value in (x, *steps, stats)):
-        out.copy_(_padded(x, *steps, stats))
+def _native_fill(
+    kernels: Any, out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *others: Any
+) -> Tensor:
+    groups, eps, (left, _, top, _, _), silu, zero_pad, stats = others
+    pixels = by_pixel(x)
+    if weight is None:
+        stats = bias = None
     else:
+        stats = _native_statistics(kernels, pixels.movedim(4, 1), groups, eps) if stats is None else stats.contiguous()
+    kernels.pad_frames(pixels, by_pixel(out), stats, flat(weight), flat(bias), int(left), int(top), silu, zero_pad)
+    return out
+
+
+def _padded(kernels: Any, x: Tensor, *arguments: Any) -> Tensor:
+    """Here and below, `kernels` is None for the PyTorch version."""
+    out = _new_result(x, *arguments)
+    return _fill(out, x, *arguments) if kernels is None else _native_fill(kernels, out, x, *arguments)
+
+
+def _into(kernels: Any, x: Tensor, *arguments: Any) -> None:
+    *steps, out, stats = arguments
+    require_distinct("out", out)
+    overlaps = any(isinstance(value, Tensor) and torch._C._overlaps(value, out) for value in (x, *steps, stats))
+    if overlaps or not (kernels is None or is_by_pixel(out)):
+        out.copy_(_padded(kernels, x, *steps, stats))
+    elif kernels is None:
         _fill(out, x, *steps, stats)
+    else:
+        _native_fill(kernels, out, x, *steps, stats)
 
 
 _STEPS_SCHEMA = (
@@ -196,6 +228,8 @@ _STATISTICS = Op(
     check=_check_groups,
     eager=_statistics,
     formula=_statistics,
+    native=_native_statistics,
+    native_rules=[pixels_rule],
     fake=_new_statistics,
 )
 
@@ -204,8 +238,12 @@ _PADDED = Op(
     schema=f"group_norm_silu_pad3d({_STEPS_SCHEMA}, Tensor? stats) -> Tensor",
     params=_PARAMS,
     check=_check,
-    eager=_padded,
-    formula=_padded,
+    eager=partial(_padded, None),
+    formula=partial(_padded, None),
+    native=_padded,
+    names=["x", "weight", "bias", "num_groups", "eps", "pad", "silu", "zero_pad", "stats"],
+    native_rules=[pixels_rule],
+    prepare=lambda *arguments: (*arguments[:5], as_tuple(arguments[5]), *arguments[6:]),
     fake=_new_result,
     any_device=["stats"],
 )
@@ -215,7 +253,9 @@ _INTO = Op(
     schema=f"group_norm_silu_pad3d_out({_STEPS_SCHEMA}, Tensor(a!) target, Tensor? stats) -> ()",
     params={**_PARAMS, "target": ParamConstraint()},
     check=_check_into,
-    eager=_into,
+    eager=partial(_into, None),
+    native=_into,
+    native_rules=[pixels_rule],
     fake=lambda *_: None,
     any_device=["stats", "target"],
     may_overlap=True,

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.arguments import for_each_axis, needs_gradient
+from comfy_kitchen.ops.vae.pixels import by_pixel, flat, is_by_pixel, pixels_rule
 from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.overlap import require_distinct
 from comfy_kitchen.runtime.rules import floats, require_broadcast, require_out, require_shape
-
-__all__ = ["fp16_conv3d"]
 
 _FORMAT = torch.channels_last_3d
 
@@ -80,20 +80,50 @@ def _check_into(
         )
 
 
+def _shaped(residual: Tensor, result: Tensor) -> Tensor:
+    return residual.view(residual.shape[-5:]).expand_as(result)
+
+
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Sequence[int]) -> Tensor:
     with torch._C._DisableAutocast():
         y = functional.conv3d(
             x.contiguous(memory_format=_FORMAT), weight.contiguous(memory_format=_FORMAT), bias, stride
         )
     y = y.contiguous(memory_format=_FORMAT)
-    return y if residual is None else y.add_(residual)
+    return y if residual is None else y.add_(_shaped(residual, y))
 
 
 def _into(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any, out: Tensor) -> None:
+    require_distinct("out", out)
     if residual is None or torch._C._overlaps(residual, out):
         out.copy_(_convolve(x, weight, bias, residual, stride))
     else:
-        torch.add(_convolve(x, weight, bias, None, stride), residual, out=out)
+        torch.add(_convolve(x, weight, bias, None, stride), _shaped(residual, out), out=out)
+
+
+def _finish(kernels: Any, sums: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Tensor:
+    """Torch would pass over the result once each for the bias, the residual and `out`."""
+    if residual is not None:
+        residual = by_pixel(_shaped(residual, sums))
+    if bias is not None or residual is not None or out is not sums:
+        kernels.finish_convolution(by_pixel(sums), flat(bias), residual, by_pixel(out))
+    return out
+
+
+def _native(
+    kernels: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any
+) -> Tensor:
+    sums = _convolve(x, weight, None, None, stride)
+    return _finish(kernels, sums, bias, residual, sums)
+
+
+def _native_into(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> None:
+    bias, residual, stride, out = arguments
+    require_distinct("out", out)
+    if is_by_pixel(out) and not any(term is not None and torch._C._overlaps(term, out) for term in (bias, residual)):
+        _finish(kernels, _convolve(x, weight, None, None, stride), bias, residual, out)
+    else:
+        out.copy_(_native(kernels, x, weight, bias, residual, stride))
 
 
 def _new_result(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any) -> Tensor:
@@ -110,6 +140,9 @@ _CONV = Op(
     check=_check,
     eager=_convolve,
     formula=_convolve,
+    native=_native,
+    names=["x", "weight", "bias", "residual", "stride"],
+    native_rules=[pixels_rule],
     fake=_new_result,
     prepare=lambda *arguments: (*arguments[:4], for_each_axis(arguments[4], 3)),
 )
@@ -120,6 +153,8 @@ _INTO = Op(
     params={**_PARAMS, "target": ParamConstraint()},
     check=_check_into,
     eager=_into,
+    native=_native_into,
+    native_rules=[pixels_rule],
     fake=lambda *_: None,
     any_device=["target"],
     may_overlap=True,

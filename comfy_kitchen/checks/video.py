@@ -1,0 +1,37 @@
+"""Cases of the VAE's steps and of local attention."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from comfy_kitchen.checks.case import Case, Inputs
+
+
+def vae(inputs: Inputs) -> Iterator[Case]:
+    # With vectors of channels, and without.
+    for channels in (48, 6):
+        x, (weight, bias) = (inputs.floats(2, 2, 5, 45, channels) + 3).movedim(4, 1), inputs.floats(2, channels)
+        label, out = f"{channels} channels", inputs.floats(2, 3, 7, 48, channels).movedim(4, 1)
+        yield Case("group_norm_stats3d", (x, 3), label=label)
+        yield Case("group_norm_silu_pad3d", (x, weight, bias, 3, 1e-6, (1, 2, 2, 0, 1)), label=label)
+        yield Case(
+            "group_norm_silu_pad3d_out", (x, None, None, 3, 1e-6, (1, 2, 1, 1, 1), True, True, out, None), label=label
+        )
+        terms = x, inputs.floats(channels, channels, 1, 1, 1, std=0.1), bias, x.flip(0), (1, 1, 1)
+        yield Case("fp16_conv3d", terms, label=label)
+        yield Case("fp16_conv3d_out", (*terms, torch.zeros_like(x)), label=label)
+
+
+def local(inputs: Inputs) -> Iterator[Case]:
+    # Float16 stands in for float32, which has no kernel. One case has it anyway, for cards without bfloat16.
+    own = torch.float16 if inputs.dtype == torch.float32 else inputs.dtype
+    for channels, dtype in ((24, torch.float16), (64, own), (128, own)):
+        (q, k, v), label = inputs.floats(3, 1, 3, 6, 7, 2, channels, dtype=dtype), f"head size {channels}"
+        yield Case("na3d", (q, k, v, (2, 3, 5), (True, False, False)), label=label)
+        yield Case(
+            "window_attention",
+            (q[:, 1:], k[..., :1, :], v[..., :1, :], [(3, 3), (5, 2), (4, 7)], 2, False),
+            label=label,
+        )

@@ -1,0 +1,151 @@
+"""What collapsing each edge of a mesh would do to the faces around it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.ops.geometry.arguments import MAX_COUNT, float32, indices, require_columns, require_range
+from comfy_kitchen.ops.matrices import check_shape
+from comfy_kitchen.runtime import scratch
+from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.rules import row_limits_rule
+
+_LEAST_AREA, _EQUILATERAL = 1e-6, 2 * math.sqrt(3)
+_FACE_BYTES, _LOW_WORD = 512, 2**32 - 1
+
+Verdicts = tuple[Tensor, Tensor, Tensor]
+
+
+def edge_collapse_checks(
+    vertices: Tensor,
+    faces: Tensor,
+    edges: Tensor,
+    positions: Tensor,
+    cos_threshold: float = 0.0,
+    *,
+    backend: str | None = None,
+) -> Verdicts:
+    """Judges each of `edges` (E, 2) alone, as if both its ends moved to its row of `positions`.
+
+    Gives how many moved faces turn so far that the cosine falls below `cos_threshold`; their mean skinniness, from 0 if
+    equilateral to 1 if flat; and whether the ends have no more common neighbours than common faces.
+    """
+    return _CHECKS(backend, vertices, faces, edges, positions, cos_threshold)
+
+
+class _Stars(NamedTuple):
+    """What surrounds each vertex v."""
+
+    starts: Tensor
+    corners: Tensor  # from `starts[v]` on: where v is in the flattened faces
+    links: Tensor  # from `2 * starts[v]` on, ascending: v in the high word, and a neighbour in the low
+
+    @staticmethod
+    def of(faces: Tensor, count: int) -> _Stars:
+        own, corners = faces.flatten().int().sort(stable=True)
+        starts = torch.searchsorted(own, torch.arange(count + 1, dtype=torch.int32, device=faces.device))
+        links = faces.long() << 32 | torch.stack([faces.roll(1, 1), faces.roll(-1, 1)])
+        return _Stars(starts, corners, links.flatten().sort().values)
+
+
+def _check(vertices: Tensor, faces: Tensor, edges: Tensor, positions: Tensor, cos_threshold: float) -> None:
+    for name, tensor, columns in (("vertices", vertices, 3), ("faces", faces, 3), ("edges", edges, 2)):
+        require_columns(name, tensor, columns)
+        if tensor.numel() > MAX_COUNT:
+            raise ValueError(f"{name}: must have fewer than 2^31 elements")
+    check_shape("positions", positions, (len(edges), 3))
+    if not math.isfinite(cos_threshold):
+        raise ValueError(f"cos_threshold: must be finite, not {cos_threshold}")
+
+
+def _new_results(vertices: Tensor, faces: Tensor, edges: Tensor, *_: object) -> Verdicts:
+    count, new = edges.shape[0], vertices.new_empty
+    return new(count, dtype=torch.int32), new(count), new(count, dtype=torch.bool)
+
+
+def _stars(vertices: Tensor, faces: Tensor, edges: Tensor) -> _Stars:
+    require_range("faces", faces, len(vertices))
+    require_range("edges", edges, len(vertices))
+    return _Stars.of(faces, len(vertices))
+
+
+def _expand(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """For every element of some ranges: the number of its range, and its place."""
+    owners = torch.repeat_interleave(counts)
+    return owners, torch.arange(len(owners), device=owners.device) + (starts + counts - counts.cumsum(0))[owners]
+
+
+def _batches(work: Tensor) -> Iterator[slice]:
+    _, sizes = ((work + 1).cumsum(0) // max(1, scratch.scratch_bytes() // _FACE_BYTES)).unique_consecutive(
+        return_counts=True
+    )
+    return itertools.starmap(slice, itertools.pairwise([0, *sizes.cumsum(0).tolist()]))
+
+
+def _shape(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    normal = torch.linalg.cross(b - a, c - a)
+    return normal, normal.norm(dim=1), ((b - a).square() + (c - b).square() + (a - c).square()).sum(1)
+
+
+def _judge(
+    vertices: Tensor, faces: Tensor, edges: Tensor, positions: Tensor, cos_threshold: float, stars: _Stars
+) -> Verdicts:
+    ends, count = edges.flatten(), len(edges)
+    end, places = _expand(stars.starts[ends], stars.starts[ends + 1] - stars.starts[ends])
+    edge, own, other_end, corners = end // 2, ends[end], ends[end ^ 1], stars.corners[places]
+    after, before = (faces[corners // 3, (corners + step) % 3] for step in (1, 2))
+    is_moved = (after != other_end) & (before != other_end) & (own != other_end)
+    shared = edge[~is_moved].bincount(minlength=count) // 2
+
+    edge, b, c = edge[is_moved], vertices[after[is_moved]], vertices[before[is_moved]]
+    (old, old_area, old_sides), (new, area, sides) = (
+        _shape(b, c, vertices[own[is_moved]]),
+        _shape(b, c, positions[edge]),
+    )
+    has_normals = (old_area > _LEAST_AREA * old_sides) & (area > _LEAST_AREA * sides)
+    flips = edge[has_normals & ((old * new).sum(1) < cos_threshold * old_area * area)].bincount(minlength=count)
+    moved, skinny = edge.bincount(minlength=count), 1 - (_EQUILATERAL * area / sides.clamp_min(1e-20)).clamp_max(1)
+    # Unlike index_add, this sums in one order on a GPU.
+    skinny = torch.segment_reduce(skinny, "sum", lengths=moved, initial=0) / moved.clamp_min(1)
+
+    neighbors = stars.links.view(-1, 2)[places] & _LOW_WORD
+    is_third = (neighbors != own[:, None]) & (neighbors != other_end[:, None])
+    of_each_end = (end[:, None] << 32 | neighbors)[is_third].unique_consecutive()
+    of_edge, by_ends = (of_each_end >> 33 << 32 | of_each_end & _LOW_WORD).unique(return_counts=True)
+    return flips, skinny, (of_edge[by_ends == 2] >> 32).bincount(minlength=count) <= shared
+
+
+def _eager(vertices: Tensor, faces: Tensor, edges: Tensor, positions: Tensor, cos_threshold: float) -> Verdicts:
+    stars, results, edges = _stars(vertices, faces, edges), _new_results(vertices, faces, edges), edges.long()
+    for some in _batches(stars.starts.diff()[edges].sum(1)):
+        for result, part in zip(
+            results, _judge(vertices, faces, edges[some], positions[some], cos_threshold, stars), strict=True
+        ):
+            result[some] = part
+    return results
+
+
+def _native(kernels: Any, *arguments: Any) -> Verdicts:
+    tensors = [tensor.contiguous() for tensor in arguments[:4]]
+    stars, (flips, skinny, link_ok) = _stars(*tensors[:3]), _new_results(*arguments)
+    kernels.edge_collapse_checks(*tensors, arguments[4], *stars, flips, skinny, link_ok.view(torch.uint8))
+    return flips, skinny, link_ok
+
+
+_CHECKS = Op(
+    edge_collapse_checks,
+    schema="edge_collapse_checks(Tensor vertices, Tensor faces, Tensor edges, Tensor positions,"
+    " float cos_threshold=0.0) -> (Tensor, Tensor, Tensor)",
+    params={"vertices": float32(2), "faces": indices(2), "edges": indices(2), "positions": float32(2)},
+    check=_check,
+    eager=_eager,
+    native=_native,
+    native_rules=[row_limits_rule],
+    fake=_new_results,
+)

@@ -1,0 +1,105 @@
+"""Delaunay tetrahedra of any points. SciPy's Qhull gives up or overlaps on grids, spheres and tight clusters."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.constraints import ExactDims, ParamConstraint
+from comfy_kitchen.ops.geometry.arguments import require_columns
+from comfy_kitchen.ops.geometry.cavities import Tetrahedra
+from comfy_kitchen.ops.geometry.tree import morton_codes
+from comfy_kitchen.runtime.op import Op
+
+_CORNERS = [(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)]
+_JITTER, _ENCLOSURE = 1e-10, 20
+_MAX_POINTS, _MAX_BATCH = 2**27, 1 << 15
+# With fewer, a GPU would mostly wait for the host.
+_POINTS_FOR_GPU = 50_000
+
+
+def delaunay3d(points: Tensor, *, backend: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The Delaunay tetrahedra of `points` (N, 3) and four far corners.
+
+    Gives float64 vertices (N + 4, 3), each point moved by at most 1e-10 of their size; int32 tetrahedra (M, 4) of
+    positive volume; and int32 (M, 4) with the neighbour opposite each corner, or -1.
+    """
+    return _DELAUNAY(backend, points)
+
+
+def _check(points: Tensor) -> None:
+    require_columns("points", points, 3)
+    if not 1 <= len(points) <= _MAX_POINTS:
+        raise ValueError(f"points: must have from 1 to 2^27 rows, not {len(points)}")
+
+
+def _vertices(points: Tensor, generator: torch.Generator) -> Tensor:
+    (least, largest), size = points.aminmax(dim=0), points.abs().max().item()
+    if not size < 1e150:
+        raise ValueError("points: must be finite, and below 1e150")
+    radius = (largest - least).norm().item() / 2
+    jitter = _JITTER * max(radius, size, 1e-12)
+    corners = (least + largest) / 2 + _ENCLOSURE * max(radius, 10 * jitter) * points.new_tensor(_CORNERS)
+    # A little less, so that the sum's rounding stays within the bound.
+    return torch.cat(
+        [points + jitter * points.new_empty(points.shape).uniform_(-0.999, 0.999, generator=generator), corners]
+    )
+
+
+def _nearest_of(vertices: Tensor, points: Tensor, present: Tensor) -> Tensor:
+    """The vertices are numbered along a Morton curve, so close numbers are mostly close."""
+    around = torch.searchsorted(present, points)[:, None] + torch.arange(-4, 4, device=points.device)
+    candidates = present[around.clamp_(0, len(present) - 1)]
+    distances = (vertices[candidates] - vertices[points, None]).square_().sum(2)
+    return candidates.gather(1, distances.argmin(1, keepdim=True))[:, 0]
+
+
+def _triangulate(vertices: Tensor, waiting: Tensor) -> tuple[Tensor, Tensor]:
+    mesh, batch = Tetrahedra(vertices), 1
+    present, recent = waiting.new_tensor([len(waiting)]), waiting[:0]
+    # A point's place in its batch and two vertices must fit one int64.
+    most = min(_MAX_BATCH, 2**62 // len(vertices) ** 2)
+    while len(waiting):
+        points = waiting[:batch]
+        wins = mesh.insert(points, _nearest_of(vertices, points, present))
+        done, losers = points[wins], points[~wins]
+        waiting = waiting[len(done) :]
+        waiting[: len(losers)] = losers
+        if 8 * len(recent := torch.cat([recent, done])) > len(present):
+            present, recent = torch.cat([present, recent]).sort().values, recent[:0]
+        # About half then go in. A small batch costs no more than one point.
+        batch = min(most, 2 * len(done) + 16)
+    return mesh.tables()
+
+
+def _delaunay(points: Tensor) -> tuple[Tensor, ...]:
+    generator, count = torch.Generator("cpu").manual_seed(0), len(points)
+    vertices = _vertices(points.detach().cpu().double(), generator)
+    order = torch.cat(
+        [morton_codes(vertices[:count], 21).argsort(stable=True), torch.arange(count, count + 4, device="cpu")]
+    )
+    # A power of two is exact, and keeps fifth powers in range.
+    scaled = vertices[order] * math.ldexp(1, -math.frexp(vertices.abs().max().item())[1])
+    device = points.device if points.is_cuda and count >= _POINTS_FOR_GPU else "cpu"
+    tets, neighbors = _triangulate(
+        scaled.to(device), torch.randperm(count, generator=generator, device="cpu").to(device)
+    )
+    return tuple(table.to(points.device) for table in (vertices, order.int().to(device)[tets], neighbors))
+
+
+def _new_results(points: Tensor) -> tuple[Tensor, ...]:
+    count = torch.library.get_ctx().new_dynamic_size()
+    tables = (points.new_empty(count, 4, dtype=torch.int32) for _ in range(2))
+    return points.new_empty(points.shape[0] + 4, 3, dtype=torch.float64), *tables
+
+
+_DELAUNAY = Op(
+    delaunay3d,
+    schema="delaunay3d(Tensor points) -> (Tensor, Tensor, Tensor)",
+    params={"points": ParamConstraint(frozenset({torch.float32, torch.float64}), shape_rules=(ExactDims(2),))},
+    check=_check,
+    eager=_delaunay,
+    fake=_new_results,
+)

@@ -1,0 +1,32 @@
+// Exponentials in a few instructions. Results too small to be normal become zero.
+#pragma once
+
+#include "platform/device.cuh"
+
+namespace ck {
+
+constexpr float kLog2E = 1.442695041f;
+
+CK_DEVICE float power_of_two(float exponent) {
+#if defined(CK_HIP)
+  return __builtin_amdgcn_exp2f(exponent);
+#else
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+#endif
+}
+
+CK_DEVICE float sigmoid(float x) {
+#if defined(CK_HIP)
+  return __fdividef(1.0f, 1.0f + __expf(-x));
+#else
+  // The intrinsics would spend twice the instructions on subnormal results.
+  float y = x * -kLog2E;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3F800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+#endif
+}
+
+CK_DEVICE float silu(float x) { return x * sigmoid(x); }
+
+}  // namespace ck

@@ -1,0 +1,26 @@
+// Kernels with a thread for each item.
+#pragma once
+
+#include "binding/packed.cuh"
+#include "core/integer.h"
+
+namespace ck::geometry {
+
+constexpr int kThreads = 128;
+
+CK_DEVICE int64_t own_item() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+// `Params` has the `count` of items.
+template <class Params>
+struct ForEachItem {
+  const char* name;
+  void (*kernel)(Params);
+  Params params;
+
+  Plan plan() const { return {"simt", name}; }
+  void operator()(Stream stream) const {
+    if (params.count) launch(kernel, ceil_div(params.count, kThreads), kThreads, stream, params);
+  }
+};
+
+}  // namespace ck::geometry
