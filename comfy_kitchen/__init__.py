@@ -19,6 +19,12 @@ from comfy_kitchen.exceptions import NoCapableBackendError as NoCapableBackendEr
 from comfy_kitchen.float_utils import from_blocked as from_blocked
 from comfy_kitchen.float_utils import swap_nibbles as swap_nibbles
 from comfy_kitchen.float_utils import to_blocked as to_blocked
+from comfy_kitchen.models import CheckpointError as CheckpointError
+from comfy_kitchen.models import LayerReport as LayerReport
+from comfy_kitchen.models import load_model as load_model
+from comfy_kitchen.models import quantize_checkpoint as quantize_checkpoint
+from comfy_kitchen.models import quantize_model as quantize_model
+from comfy_kitchen.models import save_model as save_model
 from comfy_kitchen.ops import *  # noqa: F403
 from comfy_kitchen.ops.decoding import deferred as _deferred
 from comfy_kitchen.ops.decoding import layer as _layer
@@ -31,6 +37,7 @@ from comfy_kitchen.runtime.control import use_backend as use_backend
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE as DTYPE_TO_CODE
 from comfy_kitchen.runtime.explain import Explanation as Explanation
 from comfy_kitchen.runtime.explain import explain as explain
+from comfy_kitchen.tensor.shards import prepare_for_fsdp as prepare_for_fsdp
 
 gated_delta_slot_max, gated_delta_ctl_ints = _layer.SLOTS, _deferred.CONTROL_WORDS
 

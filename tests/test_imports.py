@@ -5,7 +5,7 @@ import pytest
 
 import comfy_kitchen as ck
 
-LAYERS = ["runtime", "ops", "tensor", "cli"]
+LAYERS = ["runtime", "ops", "tensor", "models", "cli"]
 
 
 def imported_modules(path):
@@ -19,7 +19,9 @@ def imported_modules(path):
 def test_imports_point_one_way(layer):
     above = tuple(f"comfy_kitchen.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
     imports = [
-        (path.name, name) for path in (Path(ck.__file__).parent / layer).glob("*.py") for name in imported_modules(path)
+        (path.name, name)
+        for path in (Path(ck.__file__).parent / layer).rglob("*.py")
+        for name in imported_modules(path)
     ]
     assert imports
     assert [(file, name) for file, name in imports if name.startswith(above)] == []

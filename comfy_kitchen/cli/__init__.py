@@ -6,13 +6,14 @@ import argparse
 from collections.abc import Sequence
 
 from comfy_kitchen._version import __version__
-from comfy_kitchen.cli import audit, bench, check, demo, doctor
+from comfy_kitchen.cli import audit, bench, check, demo, doctor, quantize
 
 COMMANDS = {
     "doctor": doctor,
     "check": check,
     "demo": demo,
     "bench": bench,
+    "quantize": quantize,
     "audit": audit,
 }
 

@@ -1,5 +1,6 @@
 """QuantizedTensor, and a layout for each quantized format."""
 
+from comfy_kitchen.tensor import collectives as collectives
 from comfy_kitchen.tensor.awq_w4a16 import TensorCoreAWQW4A16Layout
 from comfy_kitchen.tensor.base import (
     BaseLayoutParams,

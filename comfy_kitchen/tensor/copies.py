@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.tensor.params import map_tensors, plan_copy, tensors_of
-from comfy_kitchen.tensor.quantized import COMMON_OPS, QuantizedTensor, aten
+from comfy_kitchen.tensor.quantized import COMMON_OPS, QuantizedTensor, aten, run_decoded
 from comfy_kitchen.tensor.transfer import copy_into, copy_of
 
 
@@ -24,6 +24,13 @@ def _alias(source: QuantizedTensor) -> QuantizedTensor:
     if source._is_rearranged_view:
         alias._is_rearranged_view = True
     return alias
+
+
+def _as_strided(source: QuantizedTensor, size: Any, stride: Any, storage_offset: int | None = None) -> Any:
+    """FSDP asks for the tensor as it is."""
+    if (tuple(size), tuple(stride), storage_offset or 0) == (source.shape, source.stride(), 0):
+        return _alias(source)
+    return run_decoded(aten.as_strided.default, (source, size, stride, storage_offset), {})
 
 
 def _clone(source: QuantizedTensor, memory_format: Any = None) -> QuantizedTensor:
@@ -108,6 +115,7 @@ COMMON_OPS.update(
         aten.detach.default: _alias,
         aten.detach_.default: lambda tensor: tensor,
         aten.alias.default: _alias,
+        aten.as_strided.default: _as_strided,
         aten.clone.default: _clone,
         aten.contiguous.default: _contiguous,
         aten.is_contiguous.default: lambda tensor: tensor._qdata.is_contiguous(),

@@ -13,7 +13,7 @@ from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_op
 from comfy_kitchen.tensor.params import map_tensors, tensors_of
 from comfy_kitchen.tensor.quantized import QuantizedTensor, aten, decode, run_decoded
 
-_ROW_DECODERS: dict[type, Callable[..., Tensor | None]] = {}
+_ROW_AXES: dict[type, tuple[Mapping[str, int | None], int]] = {}
 
 
 def decode_bank(decode_one: Callable[[Tensor, Any], Tensor], qdata: Tensor, params: Any) -> Tensor:
@@ -32,31 +32,40 @@ def decode_bank(decode_one: Callable[[Tensor, Any], Tensor], qdata: Tensor, para
     return bank
 
 
+def row_structure(tensor: QuantizedTensor) -> tuple[dict[str, int], int] | None:
+    """The axis of each field that follows the rows, and their tile. None if rows are not stored one by one."""
+    declared = next((_ROW_AXES[layout] for layout in tensor.layout_cls.__mro__ if layout in _ROW_AXES), None)
+    qdata, params = tensor._qdata, tensor._params
+    if declared is None or qdata.ndim != 2 or any(getattr(params, flag, False) for flag in ("transposed", "tiled")):
+        return None
+    (row_axes, tile), axes = declared, {}
+    for name, field in tensors_of(params).items():
+        if name not in row_axes:
+            return None
+        if (axis := row_axes[name]) is not None and field.numel() != 1:
+            if field.ndim <= axis or field.shape[axis] != -(-qdata.shape[0] // tile) * tile:
+                return None
+            axes[name] = axis
+    return axes, tile
+
+
 def decode_part(tensor: QuantizedTensor, rows: slice, dtype: torch.dtype) -> Tensor | None:
     """None if these rows cannot be decoded alone."""
-    decoder = next((_ROW_DECODERS[layout] for layout in tensor.layout_cls.__mro__ if layout in _ROW_DECODERS), None)
-    return decoder(tensor, rows.start, rows.stop, dtype) if decoder else None
+    if rows.start >= rows.stop or (structure := row_structure(tensor)) is None:
+        return None
+    (axes, tile), params = structure, tensor._params
+    first, last = rows.start // tile * tile, -(-rows.stop // tile) * tile
+    cut = {name: getattr(params, name).narrow(axis, first, last - first) for name, axis in axes.items()}
+    shape = min(last, tensor.shape[0]) - first, tensor.shape[1]
+    part = tensor._copy_with(tensor._qdata[first:last], dataclasses.replace(params, orig_shape=shape, **cut))
+    return decode(part, dtype)[rows.start - first : rows.stop - first].contiguous()
 
 
 def register_row_access(layout: type[QuantizedLayout], row_axes: Mapping[str, int | None], tile: int = 1) -> None:
     """`row_axes` has, for each tensor field, the axis that follows the rows. Rows are stored in whole `tile`s."""
 
-    def rows(tensor: QuantizedTensor, start: int, stop: int, dtype: torch.dtype | None = None) -> Tensor | None:
-        qdata, params = tensor._qdata, tensor._params
-        if qdata.ndim != 2 or start >= stop or any(getattr(params, flag, False) for flag in ("transposed", "tiled")):
-            return None
-        first, last, stored = start // tile * tile, -(-stop // tile) * tile, -(-qdata.shape[0] // tile) * tile
-        cut = {}
-        for name, field in tensors_of(params).items():
-            if name not in row_axes:
-                return None
-            if (axis := row_axes[name]) is not None and field.numel() != 1:
-                if field.ndim <= axis or field.shape[axis] != stored:
-                    return None
-                cut[name] = field.narrow(axis, first, last - first)
-        shape = min(last, tensor.shape[0]) - first, tensor.shape[1]
-        part = tensor._copy_with(qdata[first:last], dataclasses.replace(params, orig_shape=shape, **cut))
-        return decode(part, dtype or params.orig_dtype)[start - first : stop - first].contiguous()
+    def rows(tensor: QuantizedTensor, start: int, stop: int) -> Tensor | None:
+        return decode_part(tensor, slice(start, stop), tensor._params.orig_dtype)
 
     def concrete(tensor: QuantizedTensor, dim: int, *numbers: Any) -> bool:
         plain = all(isinstance(number, int | None) for number in (*tensor.shape, *numbers))
@@ -73,7 +82,7 @@ def register_row_access(layout: type[QuantizedLayout], row_axes: Mapping[str, in
         found = rows(tensor, index % tensor.shape[0], index % tensor.shape[0] + 1)
         return None if found is None else found[0]
 
-    _ROW_DECODERS[layout] = rows
+    _ROW_AXES[layout] = row_axes, tile
     register_shortcut(aten.slice.Tensor, layout, slice_rows)
     register_shortcut(aten.select.int, layout, select_row)
 

@@ -164,7 +164,7 @@ class QuantizedTensor(Tensor):
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         # Torch would write into a decoded copy of the selection.
-        _refuse_write("item assignment")
+        refuse_write("item assignment")
 
     def __repr__(self) -> str:  # type: ignore[override]
         shapes = f"shape={tuple(self.shape)}, storage_shape={self.storage_shape}"
@@ -291,7 +291,7 @@ def is_composite(func: Any) -> bool:
     return func.namespace == "aten" and _has_kernel(func.name(), "CompositeImplicitAutograd")
 
 
-def _refuse_write(what: str) -> NoReturn:
+def refuse_write(what: str) -> NoReturn:
     raise RuntimeError(
         f"{what} cannot write to a QuantizedTensor. "
         "Change q.dequantize() instead, and store it with q.copy_(q.requantize_from_float(values))."
@@ -305,7 +305,7 @@ def refuse_writes(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], kin
             if argument.alias_info and argument.alias_info.is_write:
                 target = args[position] if position < len(args) else kwargs.get(argument.name)
                 if any(isinstance(item, kind) for item in _flat([target])):
-                    _refuse_write(str(func))
+                    refuse_write(str(func))
 
 
 def run_decoded(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

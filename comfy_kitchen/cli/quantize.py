@@ -1,0 +1,141 @@
+"""Turn a safetensors checkpoint into a quantized one that ComfyUI loads."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import re
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from comfy_kitchen.cli.workload import parse_device
+from comfy_kitchen.models import LayerReport, quantize_checkpoint
+from comfy_kitchen.models.choice import MIN_SIZE
+from comfy_kitchen.models.formats import FORMATS, find_format
+
+
+def _path(text: str) -> Path:
+    """Windows' "Copy as path" adds quotes, which a script may pass on."""
+    return Path(text if Path(text).exists() else text.strip().strip("\"'")).expanduser()
+
+
+def _share(text: str) -> float:
+    number = text.strip().replace(",", ".")
+    try:
+        return float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a share such as 0.05 or 5%, not {text!r}") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", type=_path, metavar="IN", help="a safetensors file, an index of shards, or their folder"
+    )
+    parser.add_argument("target", type=_path, metavar="OUT", help="the safetensors file to write")
+    parser.add_argument("--format", required=True, help=", ".join(item.short_name for item in FORMATS))
+    for name, meaning in (("include", "quantize only these layers"), ("exclude", "leave these layers as they are")):
+        parser.add_argument(
+            f"--{name}", action="extend", nargs="+", metavar="PATTERN", help=f"{meaning}, such as 'blocks.*.mlp'"
+        )
+    parser.add_argument(
+        "--max-error", type=_share, metavar="SHARE", help="leave a layer that would lose more, such as 5%%"
+    )
+    parser.add_argument(
+        "--min-size", type=int, default=MIN_SIZE, metavar="N", help="leave a layer with a shorter side (%(default)s)"
+    )
+    parser.add_argument("--device", type=parse_device, help="cpu or cuda:N (default: the GPU, if there is one)")
+    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def _printable(text: str) -> str:
+    """A name from a file must neither steer the terminal nor fail to encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    escaped = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+class _Progress:
+    """One line that changes on a terminal, and a line for each tenth in a log."""
+
+    def __init__(self) -> None:
+        self._is_live, self._shown, self.whole = sys.stderr.isatty(), 0, 0
+
+    def __call__(self, done: int, whole: int) -> None:
+        percent, self.whole = 100 * done // whole, whole
+        if percent > self._shown and (self._is_live or percent // 10 > self._shown // 10):
+            line, self._shown = f"{percent:3}% of {_megabytes(whole)}", percent
+            print(line, end="\r" if self._is_live and percent < 100 else "\n", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _cleaning_up_on_termination() -> Iterator[None]:
+    """These signals would end Python without removing the partial file."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+    is_main = threading.current_thread() is threading.main_thread()
+    handled = [number for number in numbers if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    for number in handled:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _print_table(reports: list[LayerReport]) -> None:
+    matrices = [report for report in reports if len(report.shape) == 2]
+    matrices.sort(key=lambda report: re.sub(r"\d+", lambda number: number[0].zfill(9), report.name))
+    width = max(len(_printable(report.name)) for report in matrices)
+    print(f"{'layer':{width}} {'shape':>14} {'before':>11} {'after':>11} {'error':>7}")
+    for report in matrices:
+        shape, error = "x".join(map(str, report.shape)), "" if report.error is None else f"{report.error:.2%}"
+        sizes = f"{_megabytes(report.bytes_before):>11} {_megabytes(report.bytes_after):>11}"
+        note = f"  kept: {report.skipped}" if report.skipped else ""
+        print(f"{_printable(report.name):{width}} {shape:>14} {sizes} {error:>7}{note}")
+    for reason, count in Counter(report.skipped for report in reports if len(report.shape) != 2).items():
+        print(f"{count} more kept: {reason}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 0 if OUT was written, 1 if the system refused, and 2 for bad input."""
+    options = {name: getattr(arguments, name) for name in ("include", "exclude", "max_error", "min_size", "device")}
+    source, target, progress = arguments.source, arguments.target, _Progress()
+    try:
+        with _cleaning_up_on_termination():
+            reports = quantize_checkpoint(
+                source, target, arguments.format, overwrite=arguments.force, progress=progress, **options
+            )
+    except FileExistsError:
+        return _fail(arguments, f"{target} exists. Pass --force to replace it.", 2)
+    except ValueError as error:
+        return _fail(arguments, re.sub(r"^(\w+): ", lambda name: f"--{name[1].replace('_', '-')}: ", str(error)), 2)
+    except OSError as error:
+        return _fail(arguments, f"{error.filename or target}: {error.strerror or error}. Nothing was written.", 1)
+    before, after, name = progress.whole, target.stat().st_size, find_format(arguments.format).name
+    if arguments.json:
+        totals = {"output": str(target), "format": name, "bytes_before": before, "bytes_after": after}
+        print(json.dumps({**totals, "layers": [dataclasses.asdict(report) for report in reports]}, indent=2))
+    else:
+        _print_table(reports)
+        count = sum(not report.skipped for report in reports)
+        print(_printable(f"{target}: {count} layers in {name}, {_megabytes(before)} to {_megabytes(after)}"))
+    return 0
+
+
+def _fail(arguments: argparse.Namespace, message: str, status: int) -> int:
+    if arguments.json:
+        print(json.dumps({"error": message}, indent=2))
+    else:
+        print(f"comfy-kitchen quantize: {_printable(message)}", file=sys.stderr)
+    return status

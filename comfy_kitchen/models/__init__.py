@@ -1,0 +1,9 @@
+"""Whole models: quantizing a checkpoint or a module, and the files that ComfyUI loads."""
+
+from comfy_kitchen.models.convert import quantize_checkpoint
+from comfy_kitchen.models.header import CheckpointError
+from comfy_kitchen.models.layers import LayerReport
+from comfy_kitchen.models.loading import load_model
+from comfy_kitchen.models.modules import quantize_model, save_model
+
+__all__ = ["CheckpointError", "LayerReport", "load_model", "quantize_checkpoint", "quantize_model", "save_model"]

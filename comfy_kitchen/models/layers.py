@@ -1,0 +1,62 @@
+"""Quantizing one layer, and what is reported of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from comfy_kitchen.models.choice import Choice
+from comfy_kitchen.ops.matrices import row_slices
+from comfy_kitchen.tensor import QuantizedTensor
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerReport:
+    """`error` is the norm of what the weight loses over its own norm, also where that was too much."""
+
+    name: str
+    shape: tuple[int, ...]
+    bytes_before: int
+    bytes_after: int
+    error: float | None = None
+    skipped: str | None = None  # why it stays as it was
+
+
+def _relative_error(quantized: QuantizedTensor, weight: Tensor) -> float:
+    def squares(rows: slice) -> Tensor:
+        exact = weight[rows].float()
+        return torch.stack([(quantized[rows] - exact) / size, exact / size]).square_().sum((1, 2)).cpu().double()
+
+    size = torch.stack(weight.aminmax()).abs().max().float()
+    lost, whole = torch.stack([squares(rows) for rows in row_slices(weight)]).sum(0).tolist()
+    return 0.0 if size == 0 else math.sqrt(lost / whole)
+
+
+def _attempt(weight: Tensor, choice: Choice) -> tuple[QuantizedTensor | None, float | None]:
+    if not torch.stack(weight.aminmax()).isfinite().all():
+        return None, None
+    quantized = choice.format.quantize(weight)
+    return quantized, _relative_error(quantized, weight)
+
+
+@torch.no_grad()
+def quantize_layer(
+    name: str, weight: Tensor, choice: Choice, device: torch.device
+) -> tuple[QuantizedTensor | None, LayerReport]:
+    """Works on `device`, or on the CPU if that is full. The result is where the weight is, or None."""
+    try:
+        outcome = _attempt(weight.to(device), choice)
+    except torch.OutOfMemoryError:
+        outcome = None
+    quantized, error = outcome or _attempt(weight.cpu(), choice)
+    report = LayerReport(name, tuple(weight.shape), weight.nbytes, weight.nbytes, error)
+    if quantized is None or error is None or not math.isfinite(error):
+        return None, dataclasses.replace(report, error=None, skipped="it has NaN or infinity")
+    if choice.max_error is not None and error > choice.max_error:
+        return None, dataclasses.replace(report, skipped=f"it would lose more than {100 * choice.max_error:g}%")
+    size = sum(part.nbytes for part in quantized.state_dict().values())
+    return cast(QuantizedTensor, quantized.to(weight.device)), dataclasses.replace(report, bytes_after=size)

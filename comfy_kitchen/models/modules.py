@@ -1,0 +1,84 @@
+"""Quantizing the linear layers of a module in place, and saving it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from comfy_kitchen.models import stored
+from comfy_kitchen.models.choice import MIN_SIZE, Choice, Patterns
+from comfy_kitchen.models.layers import LayerReport, quantize_layer
+from comfy_kitchen.models.reader import PathLike
+from comfy_kitchen.models.writer import header_room, writing
+from comfy_kitchen.tensor import QuantizedTensor
+
+
+def require_module(module: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module: must be a torch.nn.Module, not {type(module).__name__}")
+
+
+def _obstacle(layer: nn.Module, owners: Counter[int]) -> str | None:
+    weight = layer.get_parameter(stored.WEIGHT)
+    if isinstance(weight, QuantizedTensor):
+        return "already quantized"
+    if not isinstance(layer, nn.Linear):
+        return f"{type(layer).__name__} is not nn.Linear"
+    if type(weight) is not nn.Parameter or weight.is_meta:
+        return "its weight is not an ordinary tensor with values"
+    return "its weight is tied to another" if owners[id(weight)] > 1 else None
+
+
+def quantize_model(
+    module: nn.Module,
+    format: str,
+    *,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    max_error: float | None = None,
+    min_size: int = MIN_SIZE,
+    device: torch.device | str | None = None,
+) -> list[LayerReport]:
+    """Replaces the weight of each `nn.Linear` by a frozen QuantizedTensor on the same device.
+
+    The work is done on `device`, by default where each weight is. docs/models.md describes the other options.
+    """
+    require_module(module)
+    layers = {name: layer for name, layer in module.named_modules() if layer._parameters.get(stored.WEIGHT) is not None}
+    choice, reports = Choice(layers, format, include, exclude, max_error, min_size), []
+    owners = Counter(id(tensor) for layer in module.modules() for tensor in layer._parameters.values())
+    for name, layer in layers.items():
+        weight = layer.get_parameter(stored.WEIGHT)
+        shape, size = ((), 0) if nn.parameter.is_lazy(weight) else (tuple(weight.shape), weight.nbytes)
+        if reason := _obstacle(layer, owners) or choice.objection(name, shape, weight.dtype):
+            reports.append(LayerReport(name, shape, size, size, skipped=reason))
+            continue
+        quantized, report = quantize_layer(name, weight.detach(), choice, torch.device(device or weight.device))
+        if quantized is not None:
+            layer.weight = nn.Parameter(quantized, requires_grad=False)
+        reports.append(report)
+    return reports
+
+
+def save_model(
+    module: nn.Module, path: PathLike, *, metadata: Mapping[str, str] | None = None, overwrite: bool = False
+) -> None:
+    """Writes its `state_dict` as a safetensors file, with quantized weights as ComfyUI loads them."""
+    require_module(module)
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError("metadata: must map each str to a str")
+    tensors: dict[str, Tensor] = {}
+    for key, value in module.state_dict().items():
+        if (type(value) not in (Tensor, nn.Parameter) and not isinstance(value, QuantizedTensor)) or value.is_meta:
+            raise TypeError(
+                f"module: {key} must be an ordinary or quantized tensor with values, not {type(value).__name__}"
+            )
+        tensors |= stored.to_stored(key, value) if isinstance(value, QuantizedTensor) else {key: value}
+    with writing(
+        path, sum(header_room(key, value.shape) for key, value in tensors.items()), metadata or {}, overwrite
+    ) as writer:
+        for key, value in tensors.items():
+            writer.add(key, value)
