@@ -64,6 +64,7 @@
             pyelftools
             pytest
             safetensors
+            scipy
           ];
         in
         (pkgs.mkShell.override { stdenv = package.toolchain.stdenv; }) {

@@ -7,9 +7,13 @@ from collections.abc import Iterator
 import torch
 
 from comfy_kitchen.checks.case import Case, Inputs
+from comfy_kitchen.runtime import devices
 
 
 def vae(inputs: Inputs) -> Iterator[Case]:
+    # cuDNN may have no bfloat16 convolution before Ampere.
+    if inputs.dtype == torch.bfloat16 and 0 < devices.card(inputs.device).arch < 80:
+        inputs = Inputs(torch.float16, inputs.device)
     # With vectors of channels, and without.
     for channels in (48, 6):
         x, (weight, bias) = (inputs.floats(2, 2, 5, 45, channels) + 3).movedim(4, 1), inputs.floats(2, channels)
