@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from integer_support import exact_rotation, relative_error
 from lowbit import W4A8_MODES, awq_weight, svdquant_weight, tile_packed, w4a8_weight
 from support import GPU_BACKEND, as_card, assert_same_bits, plans_without_gpu, small_scratch
-from weights import make_weight
+from weights import cases, make_weight
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli.measure import peak_bytes
@@ -161,7 +161,7 @@ def test_parts_change_nothing_but_the_order_of_float_sums(target, layer):
     assert relative_error(parts, whole) < torch.finfo(BF16).eps / 2
 
 
-@pytest.mark.parametrize("kind", ["fp8", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("kind", cases("fp8", "nvfp4", "mxfp8"))
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_float_input_never_meets_a_whole_decoded_weight(target, kind, mode):
     weight, x, bias = make_weight(kind, target.device, (2040, 256)), target.randn(2, 3, 256), target.randn(2040)

@@ -107,6 +107,13 @@ def test_images_have_gradients_and_are_one_graph():
     assert max(map(error, *(torch.autograd.grad(y, tensors, seed.to(y)) for y in (got, want)))) < 1e-5
 
 
+def test_windows_are_one_graph():
+    x, windows = torch.randn(1, 2, 4, 4, 2, 8), [[3, 3], [2, 4]]
+    torch.compiler.reset()
+    compiled = torch.compile(ck.window_attention, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, x, x, windows), ck.window_attention(x, x, x, windows))
+
+
 def test_no_full_matrix_of_scores_exists():
     x = torch.randn(1, 8, 24, 24, 2, 8)
     with small_scratch(1 << 21):

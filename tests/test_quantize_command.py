@@ -127,6 +127,7 @@ def test_the_table_says_why_and_progress_is_shown(tensors, capsys):
         (["--include", "blocks.*", "--exclude", "fc.weight", "--exclude", "norm?"], LINEARS[:1]),
         (["--include", "token_embedding", "final.linear.weight"], ["final.linear", "token_embedding"]),
         (["--include", "*"], LINEARS),
+        (["--include", "VAE.*", "*embed*"], ["token_embedding", "vae.attn.to_q"]),
         (["--min-size", "64"], [*LINEARS, "final.linear"]),
     ],
 )

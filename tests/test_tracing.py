@@ -75,7 +75,7 @@ def test_inductor_sees_the_real_dtypes_strides_and_writes(device):
     assert_same_bits(given[2], qkv)
 
 
-def test_compiled_training_with_changing_lengths(monkeypatch):
+def test_compiled_training_with_changing_lengths():
     def loss(x, table, weight):
         return ck.adaln(ck.rms_rope1(x, table, weight), weight, weight).pow(3).sum()
 
@@ -83,8 +83,8 @@ def test_compiled_training_with_changing_lengths(monkeypatch):
     for tokens in (5, 9):
         x, weight = torch.randn(2, 3, tokens, 16, requires_grad=True), torch.randn(16, requires_grad=True)
         arguments = x, rotations(1, 1, tokens, 8), weight
-        torch.testing.assert_close(*(torch.autograd.grad(f(*arguments), [x, weight]) for f in (compiled, loss)))
-        monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+        with torch._dynamo.config.patch(error_on_recompile=tokens > 5):
+            torch.testing.assert_close(*(torch.autograd.grad(f(*arguments), [x, weight]) for f in (compiled, loss)))
 
 
 def test_backend_keyword_holds_inside_a_compiled_graph():

@@ -18,7 +18,7 @@ MIN_SIZE = 128
 # A file does not say what a matrix is for, so its name has to.
 _BY_NAME = {
     "not part of the diffusion model": re.compile(
-        r"^(vae|first_stage_model|cond_stage_model|conditioner|text_encoders?(_\d)?)\."
+        r"^(vae|first_stage_model|cond_stage_model|conditioner|text_encoders?(_\d)?)(\.|$)"
     ),
     "an embedding": re.compile(r"embed|(^|[._])emb($|[._])|(^|\.)(wte|wpe|shared|lm_head|relative_attention_bias)$"),
     "a norm": re.compile(r"(norm[^.]*|(^|\.)ln(_[^.]*|\d*))$"),
@@ -40,6 +40,14 @@ def _split(name: str, patterns: Patterns) -> list[str]:
 def _matches(layer: str, pattern: str) -> bool:
     """Whole parts of the name, so that `blocks.1` does not match `blocks.10`."""
     return fnmatch.fnmatchcase(f".{layer.lower()}.weight.", f"*.{pattern}.*")
+
+
+def _reason_in_name(layer: str, asked: list[str]) -> str | None:
+    """A pattern that has the telling word itself asks for such layers on purpose."""
+    for reason, words in _BY_NAME.items():
+        if words.search(layer) and not any(words.search(pattern.strip("*.")) for pattern in asked):
+            return reason
+    return None
 
 
 class Choice:
@@ -71,18 +79,18 @@ class Choice:
                     raise ValueError(f"{name}: {pattern!r} matches no layer.{hint}")
 
     def objection(self, layer: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> str | None:
-        by_name = next((reason for reason, names in _BY_NAME.items() if names.search(layer.lower())), None)
+        asked = [pattern.removesuffix(".weight") for pattern in self._include if _matches(layer, pattern)]
+        by_name = _reason_in_name(layer.lower(), asked)
         if len(shape) != 2:
             return "a convolution, or a stack of matrices" if len(shape) > 2 else by_name or "not a matrix"
         if any(_matches(layer, pattern) for pattern in self._exclude):
             return "excluded"
-        if self._include and not any(_matches(layer, pattern) for pattern in self._include):
+        if self._include and not asked:
             return "not included"
         if dtype not in FLOATS:
             return "not float32, float16 or bfloat16"
-        is_named = any(pattern.removesuffix(".weight") == layer.lower() for pattern in self._include)
-        if by_name and not is_named:
+        if by_name:
             return by_name
-        if min(shape) < (1 if is_named else self._min_size):
+        if min(shape) < (1 if layer.lower() in asked else self._min_size):
             return f"too small, with a side below {self._min_size}"
         return self.format.obstacle(shape)

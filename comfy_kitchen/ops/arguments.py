@@ -14,7 +14,7 @@ def as_tuple(values: Any) -> Any:
 
 def for_each_axis(value: Any, axes: int) -> Any:
     """One value stands for all axes."""
-    return as_tuple(value) if isinstance(value, list | tuple) else (value,) * axes
+    return as_tuple(value) if isinstance(value, (list, tuple)) else (value,) * axes
 
 
 def needs_gradient(*values: Any) -> bool:

@@ -27,8 +27,9 @@ def _broadcast(tensors: Sequence[Tensor], *arguments: Any, **options: Any) -> tu
         packed = part.to(tensor.device).contiguous()
         # As bytes, since not every backend knows 8-bit floats.
         _, handle = torch.ops.c10d.broadcast_.default([packed.view(-1).view(torch.uint8)], *arguments, **options)
-        if handle is not None:
-            torch.distributed.Work.unbox(handle).wait()
+        # A backend that has finished already may give no work.
+        if handle is not None and (work := torch.distributed.Work.unbox(handle)) is not None:
+            work.wait()
         if packed is not part:
             part.copy_(packed)
     return tensors, handle

@@ -15,7 +15,7 @@ struct Params {
   int steps, channels, kept;
 };
 
-__global__ void __launch_bounds__(kThreads) convolve_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, 1) convolve_kernel(const Params params) {
   const int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (item >= params.count) return;
   const Control& control = params.control;

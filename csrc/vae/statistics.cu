@@ -25,7 +25,7 @@ struct Params {
 };
 
 template <class T, int N>
-__global__ void __launch_bounds__(kThreads) bands_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, 2) bands_kernel(const Params params) {
   const Tiling& tiling = params.tiling;
   const Video& x = params.x;
   const Place place = tiling.place(x.frames, params.bands);

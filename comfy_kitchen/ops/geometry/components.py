@@ -15,7 +15,7 @@ from comfy_kitchen.runtime.rules import row_limits_rule
 
 def connected_components(edges: Tensor, num_nodes: int, *, backend: str | None = None) -> Tensor:
     """Int64 (num_nodes,): the lowest index that each node is connected to by the undirected `edges`, (E, 2)."""
-    if not isinstance(num_nodes, numbers.Integral | torch.SymInt) or not 0 <= num_nodes <= MAX_COUNT:
+    if not isinstance(num_nodes, (numbers.Integral, torch.SymInt)) or not 0 <= num_nodes <= MAX_COUNT:
         raise ValueError(f"num_nodes: must be an int from 0 to 2^31 - 1, not {num_nodes!r}")
     return _COMPONENTS(backend, edges, num_nodes)
 

@@ -27,7 +27,7 @@ _MANY_QUERIES = 1 << 16
 
 
 def parts_of(bvh: Any) -> tuple[Any, ...]:
-    if not isinstance(bvh, tuple | list) or len(bvh) != len(MeshBVH._fields):
+    if not isinstance(bvh, (tuple, list)) or len(bvh) != len(MeshBVH._fields):
         raise TypeError(f"bvh: must be what mesh_bvh returns, not {type(bvh).__name__}")
     return tuple(bvh)
 

@@ -81,7 +81,7 @@ def _prepare_na3d(q: Tensor, k: Tensor, v: Tensor, sizes: Sizes, flags: Flags, s
 
 def _prepare_windows(q: Tensor, k: Tensor, v: Tensor, windows: Any, *others: Any) -> tuple[Any, ...]:
     """The schema has the pairs one after the other."""
-    is_nested = isinstance(windows, list | tuple) and any(isinstance(pair, list | tuple) for pair in windows)
+    is_nested = isinstance(windows, (list, tuple)) and any(isinstance(pair, (list, tuple)) for pair in windows)
     pairs = [for_each_axis(pair, 1) for pair in (windows if is_nested else [windows])]
     if any(len(pair) != 2 for pair in pairs):
         return q, k, v, (), *others
