@@ -25,7 +25,7 @@ let
     pythonPackagesExtensions = [ ];
     python3Packages = builtins.foldl' (previous: extend: previous // extend final.python3Packages previous) python final.pythonPackagesExtensions;
   };
-  python = named "" [ "cmake" "hypothesis" "mypy" "ninja" "numpy" "pefile" "pip" "pyelftools" "pytest" "safetensors" "scikit-build-core" ] // {
+  python = named "" [ "cmake" "hypothesis" "mypy" "ninja" "numpy" "pefile" "pip" "pyelftools" "pytest" "safetensors" "scikit-build-core" "scipy" ] // {
     torch = make "torch" { } // {
       inherit (config) cudaSupport rocmSupport;
       inherit (final) cudaPackages;
