@@ -101,7 +101,7 @@ def tiered(request, registry, monkeypatch):
 
 @pytest.fixture
 def ops(tiered, monkeypatch):
-    """`tiered`, where the emulator counts as a small RTX card, for the one kernel of that tier which it can run."""
+    """`tiered`, where the emulator counts as a small RTX card, for the kernels of that tier which it can run."""
     if tiered.backend == "emulated":
         monkeypatch.setattr(devices, "card", lambda device: devices.Card((8, 6), "mma", 86, 86, 4))
     return tiered

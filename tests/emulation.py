@@ -48,8 +48,8 @@ def build(folder):
     portable = [
         path for path in SOURCES.rglob("*.c*") if path.suffix != ".cuh" and path.parent.name not in ("mma", "sm90")
     ]
-    # The one source of NVIDIA's tier whose instructions the emulator knows.
-    others = EMULATOR / "scheduler.cpp", SOURCES / "local" / "mma" / "attend.cu"
+    # The sources of NVIDIA's tier whose instructions the emulator knows.
+    others = EMULATOR / "scheduler.cpp", *(SOURCES / family / "mma" / "attend.cu" for family in ("decoding", "local"))
     jobs = [(path, "ANY_CARD") for path in [*portable, *others] if path.parent.name != "simt"]
     jobs += [(path, macro) for path in portable if path.parent.name == "simt" for macro, _ in CARDS.values()]
     with ThreadPoolExecutor(min(8, os.cpu_count())) as pool:

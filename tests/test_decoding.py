@@ -6,12 +6,17 @@ import torch.nn.functional as F
 from exact_attention import dense, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Target, assert_refused_by_name, floats, laid_out, layouts, small_scratch
+from support import FLOATS, Target, assert_refused_by_name, floats, laid_out, layouts, planner_on_cpu, small_scratch
 from torch._subclasses import FakeTensorMode
 
 import comfy_kitchen as ck
+from comfy_kitchen.checks.cases import cases_of
+from comfy_kitchen.checks.compare import compare
 from comfy_kitchen.int8_decode import Int8DecodeCache
-from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.ops.decoding import split
+from comfy_kitchen.ops.decoding.pages import decode_pages
+from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime.op import OPS, Op
 
 
 def by_row(x):
@@ -53,6 +58,32 @@ def test_unused_slots_count_for_nothing(ops, lengths, rows, causal, dtype, scrat
     torch.testing.assert_close(lse, scores.masked_fill(slots >= ends, -math.inf).logsumexp(3).float())
 
 
+@pytest.mark.parametrize(("heads", "rows", "channels"), [(5, 3, 256), (8, 4, 128), (7, 7, 136), (9, 16, 40)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_rows_share_a_head_of_the_cache(ops, heads, rows, channels, dtype):
+    q, (k, v) = ops.randn(1, heads, rows, channels, dtype=dtype), ops.randn(2, 1, 1, 1100, channels, dtype=dtype)
+    for length in (rows - 1, 130, 1091):
+        visible = torch.ones(rows, 1100, dtype=torch.bool, device=ops.device).tril(length - rows)
+        out = ops.flash_attention_decode_gqa(q, k, v, ints([length], ops.device))
+        assert error(out, by_row(dense(q, k, v, attn_mask=visible))) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("arch", "tiers"),
+    [(70, "simt simt simt simt"), (75, "simt mma simt simt"), (86, "simt mma mma mma"), (120, "simt mma mma mma")],
+)
+def test_tensor_cores_serve_the_dtypes_that_a_card_has(kernels, monkeypatch, arch, tiers):
+    monkeypatch.setattr(devices, "card", lambda device: devices.describe_nvidia("", arch, arch, False, 80))
+    if not hasattr(kernels, "multiply_in_parts"):
+        pytest.skip("needs a build for tensor cores")
+    planner, cache, one = planner_on_cpu(kernels), Int8DecodeCache(1, 1, 512, "cpu"), ints([1])
+    for dtype in FLOATS:
+        q = torch.ones(1, 1, 40, 256, dtype=dtype)
+        OPS["flash_attention_decode_gqa"].native(planner, q, q, q, one, True)
+    OPS["attend_to_int8_cache"].native(planner, q, one, cache.key, cache.key_scale, cache.value, cache.value_scale)
+    assert [plan[0] for plan in planner.plans] == tiers.split()
+
+
 @pytest.mark.parametrize("cached", [0, 9])
 @pytest.mark.parametrize("rows", [3, 32])
 def test_a_merge_adds_the_steps_own_keys(ops, cached, rows):
@@ -91,6 +122,33 @@ def test_the_int8_cache_grows_through_a_ring_and_rolls_back(ops):
         torch.testing.assert_close(
             lse, (q @ k[:, :, :end].repeat_interleave(2, 1).mT / 16).logsumexp(3), rtol=0, atol=0.01
         )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("splits", [1, 3, 128])
+def test_keys_far_from_zero_keep_their_steps_across_pages(ops, monkeypatch, dtype, splits):
+    monkeypatch.setattr(split, "_MAX_SPLITS", splits)
+    q, (k, v) = ops.randn(2, 6, 3, 256, dtype=dtype), ops.randn(2, 2, 1, 1300, 256, dtype=torch.float32)
+    k += ops.randn(256, std=200) + ops.randn(2, 1, 3, 256).repeat_interleave(512, 2)[:, :, :1300]
+    cache, length = Int8DecodeCache(2, 1, 1300, ops.device), ints([1291], ops.device)
+    cache.update(k, v, length, initialize=True)
+    stored = (cache.key, cache.key_scale), (cache.value, cache.value_scale)
+    k, v = (decode_pages(*part, slice(None))[:, :, :1291] for part in stored)
+    out, lse = cache.attend(q, length, backend=ops.backend)
+    assert error(out, by_row(dense(q, k, v))) < max(torch.finfo(dtype).eps, 1e-4)
+    torch.testing.assert_close(lse, (q.double() @ k.double().mT / 16).logsumexp(3).float(), rtol=0, atol=0.01)
+
+
+def test_the_self_check_reaches_the_tensor_cores(emulated, monkeypatch):
+    monkeypatch.setattr(devices, "card", lambda device: devices.Card((8, 6), "mma", 86, 86))
+    cpu = torch.device("cpu")
+    outcomes = [(case.op, compare(case, emulated("RDNA3"), cpu)) for case in cases_of("decoding", torch.bfloat16, cpu)]
+    assert all(outcome.passed for _, outcome in outcomes)
+    assert {op for op, outcome in outcomes if "mma/split_cache" in outcome.kernels} == {
+        "flash_attention_decode",
+        "flash_attention_decode_gqa",
+        "attend_to_int8_cache",
+    }
 
 
 class Net:
@@ -295,7 +353,6 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
         "v_grids": grids,
         "lengths": one,
         "causal": True,
-        "mask": None,
     }
     results = {"earlier": ones(2, 1, 512), "earlier_lse": ones(2, 2, 1), "out": ones(2, 1, 512), "lse": ones(2, 2, 1)}
     conv = {"proj": ones(2, 3, 7), "conv_state": ones(2, 7, 1), "conv_w": ones(7, 2), "conv_b": ones(7)}
@@ -311,7 +368,7 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
     layer |= dict.fromkeys(["raw", "out"], layer["z"])
     deferred, immediate = {"ctl": ctl, "qkv_buf": ones(2, 2, 7, 16)}, {"ctl": None, "mixed": ones(2, 7, 3)}
     for binding, arguments in [
-        ("attend_in_parts", {**parts, "q": ones(2, 2, 1, 256), **cache}),
+        ("attend_in_parts", {**parts, "q": ones(2, 2, 1, 256), **cache, "mask": None}),
         ("join_parts", {**parts, **results}),
         (
             "quantize_pages",
@@ -323,3 +380,5 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
         ("run_recurrence", {**layer, **immediate, "snapshots": ones(2, 2, 1, 2, 3)}),
     ]:
         assert_refused_by_name(kernels, binding, arguments)
+    if hasattr(kernels, "multiply_in_parts"):
+        assert_refused_by_name(kernels, "multiply_in_parts", {**parts, "q": ones(2, 2, 1, 256).bfloat16(), **cache})

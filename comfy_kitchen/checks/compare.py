@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.checks.case import Case
+from comfy_kitchen.runtime.explain import Planner
 from comfy_kitchen.runtime.op import OPS
 
 # One element may be off by so many times the limit, as a share of the largest.
@@ -37,12 +38,15 @@ class _Recorder:
     """The extension module, noting which kernels start."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module
-        self.started: dict[str, None] = {}
+        self._module, self._planner = module, Planner(module)
+
+    @property
+    def started(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys("/".join(plan[:2]) for plan in self._planner.plans))
 
     def __getattr__(self, binding: str) -> Callable[..., None]:
         def start(*arguments: Any) -> None:
-            self.started["/".join(self._module.plan(binding, *arguments)[:2])] = None
+            getattr(self._planner, binding)(*arguments)
             getattr(self._module, binding)(*arguments)
 
         return start
@@ -85,6 +89,6 @@ def compare(case: Case, module: Any, device: torch.device) -> Outcome:
         if "out of memory" in str(error) or "ALLOC_FAILED" in str(error):
             raise torch.OutOfMemoryError(str(error)) from error
         first_line = str(error).strip().partition("\n")[0]
-        return Outcome(tuple(recorder.started), math.inf, case.limit, f"{type(error).__name__}: {first_line}")
+        return Outcome(recorder.started, math.inf, case.limit, f"{type(error).__name__}: {first_line}")
     errors = [difference(*pair) for pair in zip(got, want, strict=False)] if len(got) == len(want) else [math.inf]
-    return Outcome(tuple(recorder.started), max(errors), case.limit)
+    return Outcome(recorder.started, max(errors), case.limit)

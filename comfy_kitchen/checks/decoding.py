@@ -16,9 +16,9 @@ def _ints(*values: int) -> Tensor:
 
 
 def attention(inputs: Inputs) -> Iterator[Case]:
-    for channels in (40, 128):
+    for channels in (40, 256, 128):
         q, (k, v), label = (
-            inputs.floats(2, 6, 3, channels),
+            inputs.floats(2, 12, 3, channels),
             inputs.floats(2, 2, 2, 300, channels),
             f"head size {channels}",
         )
@@ -26,8 +26,8 @@ def attention(inputs: Inputs) -> Iterator[Case]:
             "flash_attention_decode", (*(x.transpose(1, 2) for x in (q[:, :, :1], k, v)), _ints(290, 7)), label=label
         )
         yield Case("flash_attention_decode_gqa", (q, k, v, _ints(290, 7)), label=label)
-    out = inputs.floats(2, 3, 6 * 128)
-    step = out, inputs.scales(2, 6, 3), q, k[:, :, :3], v[:, :, :3]
+    out = inputs.floats(2, 3, 12 * 128)
+    step = out, inputs.scales(2, 12, 3), q, k[:, :, :3], v[:, :, :3]
     yield Case("flash_attention_decode_tree_merge", (*step, _ints(1, 3, 5), torch.zeros_like(out)))
     yield Case("flash_attention_decode_step_merge", (*step, torch.zeros_like(out)))
 

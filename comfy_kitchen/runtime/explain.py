@@ -64,7 +64,12 @@ class Planner:
         self.plans: list[tuple[str, str, str | None, str | None]] = []
 
     def __getattr__(self, binding: str) -> Callable[..., None]:
-        return lambda *arguments: self.plans.append(self._module.plan(binding, *arguments))
+        def plan(*arguments: Any) -> None:
+            found = self._module.plan(binding, *arguments)
+            if found[0]:  # kFollowUp has no tier
+                self.plans.append(found)
+
+        return plan
 
 
 def _find(op: str | Callable[..., Any]) -> Op[Any]:

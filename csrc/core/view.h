@@ -53,4 +53,7 @@ struct Plan {
   const char* reason = nullptr;
 };
 
+// Of a launch that only completes the one before it, which `explain` should name instead.
+constexpr Plan kFollowUp = {"", ""};
+
 }  // namespace ck

@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kMaxChannels) join_kernel(const Params params)
 #pragma unroll 8
   for (int split = 0; split < parts.splits; ++split) {
     const float weight = power_of_two(scales[split].x - peak);
-    total = fmaf(weight, scales[split].y, total), sum = fmaf(weight, sums[split * parts.channels], sum);
+    const float own = scales[split].y == 0 ? 0 : sums[split * parts.channels];
+    total = fmaf(weight, scales[split].y, total), sum = fmaf(weight, own, sum);
   }
   params.out.set(place, total == 0 ? 0 : sum / total);
   if (params.lse.data && threadIdx.x == 0) params.lse.set(row, (peak + log2f(total)) / kLog2E);
@@ -38,7 +39,7 @@ __global__ void __launch_bounds__(kMaxChannels) join_kernel(const Params params)
 struct Launch {
   Params params;
 
-  Plan plan() const { return {"simt", "split_cache"}; }
+  Plan plan() const { return kFollowUp; }
   void operator()(Stream stream) const {
     const Parts& parts = params.parts;
     launch(join_kernel, parts.batch * parts.heads * parts.steps, static_cast<unsigned>(round_up(parts.channels, kWarp)),

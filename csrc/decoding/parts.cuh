@@ -1,5 +1,5 @@
 // Attention to a cache is split along its slots. Each part leaves its weighted sum, its largest score and its total
-// weight.
+// weight. Where that is zero, the sum may be left unwritten.
 #pragma once
 
 #include "binding/packed.cuh"
@@ -16,7 +16,7 @@ struct Parts {
   int64_t batch;
 
   static Parts read(Call& call) {
-    const Tensor sums = read_with_rank(call, "sums", 5).dtype_is(DType::kFloat32).packed();
+    const Tensor sums = read_with_rank(call, "sums", 5).dtype_is(DType::kFloat32).packed().aligned(8);
     sums.require(sums.numel() > 0 && sums.columns() <= kMaxChannels,
                  "must not be empty, nor have more than 256 channels");
     const int64_t* const shape = sums.shape;

@@ -1,8 +1,6 @@
 // Local attention in 16 bits on mma.sync. Each of four warps has 16 queries of a tile, and meets its halo in chunks.
 #include "binding/packed.cuh"
-#include "core/async_copy.cuh"
-#include "core/exponential.cuh"
-#include "core/mma.cuh"
+#include "core/half_attention.cuh"
 #include "local/boxes.cuh"
 #include "platform/lanes.cuh"
 
@@ -33,11 +31,9 @@ struct Params {
 };
 
 template <int kDim>
-struct Chunk {
-  // The padding spreads the rows of a tile over all banks.
-  static constexpr int kKeys = kDim > 64 ? 32 : 64, kPitch = kDim + kRun;
+struct Chunk : KeyChunk<kDim> {
+  static constexpr int kKeys = KeyChunk<kDim>::kKeys;
 
-  __align__(16) uint16_t keys[kKeys][kPitch], values[kKeys][kPitch];
   uint16_t viewers[kWarps][kKeys];
 
   // Each warp fetches a quarter of the keys.
@@ -53,9 +49,9 @@ struct Chunk {
     for (int pass = 0; pass < kOwn; pass += kWarp / kRuns) {
       const int row = pass + lane / kRuns, token = from_lane(key.viewers ? key.token : -1, row);
       const bool exists = token >= 0 && channel < params.channels;
-      copy_async(shared_address(&keys[first + row][channel]), exists ? k + token * params.k.token_stride + channel : k,
-                 exists);
-      copy_async(shared_address(&values[first + row][channel]),
+      copy_async(shared_address(&this->keys[first + row][channel]),
+                 exists ? k + token * params.k.token_stride + channel : k, exists);
+      copy_async(shared_address(&this->values[first + row][channel]),
                  exists ? v + token * params.v.token_stride + channel : v, exists);
     }
     commit_copies();
@@ -68,107 +64,43 @@ struct Chunk {
   }
 };
 
-// A lane's share of its warp's rows, laid out as core/mma.cuh says.
 template <class T, int kDim>
-struct Rows {
-  static constexpr int kTiles = Chunk<kDim>::kKeys / 8;
-
-  uint32_t queries[kDim / 16][4];
-  float sums[kDim / 8][4] = {}, peak[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
+struct Rows : HalfRows<T, kDim> {
+  using Base = HalfRows<T, kDim>;
 
   static CK_DEVICE int token(const Tile& tile, int half) {
-    return tile.query_token(threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4 + 8 * half);
+    return tile.query_token(threadIdx.x / kWarp * 16 + Base::row(half));
   }
 
   CK_DEVICE void load(const Params& params, const Tile& tile, const uint16_t* q) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = token(tile, half);
-#pragma unroll
-      for (int run = 0; run < kDim / kRun; ++run) {
-        const bool exists = own >= 0 && run * kRun < params.channels;
-        queries[run / 2][run % 2 * 2 + half] =
-            exists
-                ? Pack<uint16_t, 2>::load(q + own * params.q.token_stride + run * kRun + threadIdx.x % 4 * 2).words[0]
-                : 0;
-      }
+      this->load_query(half, own < 0 ? nullptr : q + own * params.q.token_stride, params.channels);
     }
   }
 
   CK_DEVICE void meet(const Chunk<kDim>& chunk, float scale) {
     uint32_t seen = 0;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) seen |= chunk.viewer_bits(tile);
+    for (int tile = 0; tile < Base::kTiles; ++tile) seen |= chunk.viewer_bits(tile);
     if (!any_lane(seen & 0x01010101u)) return;
-
-    const int lane = threadIdx.x % kWarp;
-    float scores[kTiles][4] = {};
-    uint32_t right[4];
-#pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; tile += 2) {
-        load_tiles(right,
-                   shared_address(&chunk.keys[8 * tile + lane / 16 * 8 + lane % 8][16 * step + lane / 8 % 2 * 8]));
-        multiply_add(T{}, scores[tile], queries[step], right[0], right[1]);
-        multiply_add(T{}, scores[tile + 1], queries[step], right[2], right[3]);
-      }
-    }
-    weigh(chunk, scale, scores);
-#pragma unroll
-    for (int tile = 0; tile < kTiles; tile += 2) {
-      const float (&low)[4] = scores[tile], (&high)[4] = scores[tile + 1];
-      const uint32_t weights[4] = {Format<T>::encode(low[0], low[1]), Format<T>::encode(low[2], low[3]),
-                                   Format<T>::encode(high[0], high[1]), Format<T>::encode(high[2], high[3])};
-#pragma unroll
-      for (int run = 0; run < kDim / kRun; run += 2) {
-        load_tiles_transposed(right, shared_address(&chunk.values[8 * tile + lane % 16][(run + lane / 16) * kRun]));
-        multiply_add(T{}, sums[run], weights, right[0], right[1]);
-        multiply_add(T{}, sums[run + 1], weights, right[2], right[3]);
-      }
-    }
-  }
-
-  // Turns scores into weights.
-  CK_DEVICE void weigh(const Chunk<kDim>& chunk, float scale, float (&scores)[kTiles][4]) {
-    float raised[2] = {peak[0], peak[1]};
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const uint32_t bits = chunk.viewer_bits(tile);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        scores[tile][i] = bits & 1u << (i % 2 * 16 + i / 2 * 8) ? scores[tile][i] * scale : -INFINITY;
-        raised[i / 2] = fmaxf(raised[i / 2], scores[tile][i]);
-      }
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      raised[half] = fmaxf(raised[half], shuffle_xor(raised[half], 1));
-      raised[half] = fmaxf(raised[half], shuffle_xor(raised[half], 2));
-      const float factor = power_of_two(peak[half] - raised[half]);
-      peak[half] = raised[half], total[half] *= factor;
-#pragma unroll
-      for (int i = 0; i < 2 * kDim / kRun; ++i) sums[i / 2][2 * half + i % 2] *= factor;
-#pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        total[half] += score = power_of_two(score - peak[half]);
-      }
-    }
+    Base::meet(chunk, scale, [&](int half, int tile, int second) {
+      return chunk.viewer_bits(tile) & 1u << (16 * second + 8 * half);
+    });
   }
 
   CK_DEVICE void store(const Params& params, const Tile& tile, uint16_t* out) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      total[half] += shuffle_xor(total[half], 1);
-      const float factor = __fdividef(1.0f, total[half] + shuffle_xor(total[half], 2));
+      const float factor = __fdividef(1.0f, Base::row_sum(this->total[half]));
       const int own = token(tile, half);
 #pragma unroll
-      for (int run = 0; run < kDim / kRun; ++run) {
+      for (int run = 0; run < Base::kRuns; ++run) {
         if (own < 0 || run * kRun >= params.channels) continue;
-        const Pack<uint16_t, 2> pair = {
-            {Format<T>::encode(sums[run][2 * half] * factor, sums[run][2 * half + 1] * factor)}};
-        pair.store(out + own * params.out.token_stride + run * kRun + threadIdx.x % 4 * 2);
+        const float* const sums = &this->sums[run][2 * half];
+        const Pack<uint16_t, 2> pair = {{Format<T>::encode(sums[0] * factor, sums[1] * factor)}};
+        pair.store(out + own * params.out.token_stride + Base::channel(run));
       }
     }
   }

@@ -1,6 +1,7 @@
 // Stands in for csrc/core/async_copy.cuh. A copy lands only when it is waited for, and leaves NaN until then.
 #pragma once
 
+#include <deque>
 #include <vector>
 
 #include "platform/device.cuh"
@@ -14,20 +15,23 @@ inline char shared_base;
 inline uint32_t shared_address(const void* pointer) { return static_cast<const char*>(pointer) - &shared_base; }
 inline char* shared_pointer(uint32_t address) { return &shared_base + static_cast<int32_t>(address); }
 
-inline std::vector<std::pair<uint4*, uint4>> copies_in_flight[kMaxBlockThreads];
+using Copies = std::vector<std::pair<uint4*, uint4>>;
+inline Copies open_copies[kMaxBlockThreads];
+inline std::deque<Copies> committed_copies[kMaxBlockThreads];
 
 inline void copy_async(uint32_t target, const void* source, bool exists) {
   auto* const place = reinterpret_cast<uint4*>(shared_pointer(target));
   *place = {~0u, ~0u, ~0u, ~0u};
-  copies_in_flight[threadIdx.x].emplace_back(place, exists ? *static_cast<const uint4*>(source) : uint4{});
+  open_copies[threadIdx.x].emplace_back(place, exists ? *static_cast<const uint4*>(source) : uint4{});
 }
 
-inline void commit_copies() {}
+inline void commit_copies() { committed_copies[threadIdx.x].push_back(std::exchange(open_copies[threadIdx.x], {})); }
 
 template <int kPending>
 void wait_for_copies() {
-  static_assert(kPending == 0);
-  for (const auto& [place, bytes] : std::exchange(copies_in_flight[threadIdx.x], {})) *place = bytes;
+  for (auto& groups = committed_copies[threadIdx.x]; groups.size() > kPending; groups.pop_front()) {
+    for (const auto& [place, bytes] : groups.front()) *place = bytes;
+  }
 }
 
 }  // namespace ck

@@ -1,0 +1,136 @@
+// The rows of a head attend to a part of a cache on mma.sync. Warps without rows only fetch.
+#include "decoding/mma/feeds.cuh"
+
+namespace ck::decoding {
+namespace {
+
+// A part's sums are as large as a slot for each row, so a short cache is cut into fewer parts than there are blocks.
+constexpr int kLeastSlots = 64;
+// The registers hold the sums of so many channels. Two warps share the rows of a wider head.
+constexpr int kWidth = 128, kWarpRows = 16;
+
+template <class T, int kDim>
+struct Rows : HalfRows<T, kDim, kWidth> {
+  using Base = HalfRows<T, kDim, kWidth>;
+  static constexpr int kSharers = kDim / kWidth;
+
+  int first, first_channel, ends[2];
+  float offset[2] = {};  // what the scores of this page lack, and `peak` with them
+
+  CK_DEVICE Rows(const Share& share) {
+    // Where few warps have rows, blocks that share a multiprocessor should not all use the same tensor core.
+    const int warp = (threadIdx.x / kWarp + (blockIdx.x * 0x9e3779b9u >> 30)) % kWarps;
+    first = warp / kSharers * kWarpRows, first_channel = warp % kSharers * kWidth;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) ends[half] = share.end_for(own(half)) - Base::channel(0);
+  }
+
+  CK_DEVICE int own(int half) const { return first + Base::row(half); }
+
+  CK_DEVICE void load(const Share& share) {
+    const auto* const q = static_cast<const uint16_t*>(share.problem.q.data);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint16_t* const source = own(half) < share.rows ? q + share.query_offset(own(half)) : nullptr;
+      this->load_query(half, source, share.problem.parts.channels);
+    }
+  }
+
+  // q · (middle + step * code) is q · middle + (q * step) · code.
+  CK_DEVICE void enter_page(const Share& share, int slot) {
+    const float* const middles = share.grid(share.problem.k_grids, slot);
+    float shift[2] = {};
+    load(share);
+#pragma unroll
+    for (int run = 0; run < Base::kRuns; ++run) {
+      const Floats<2> middle = load_floats<2>(middles + Base::channel(run));
+      const Floats<2> step = load_floats<2>(middles + kDim + Base::channel(run));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const float2 q = Format<T>::decode(this->query(half, run));
+        shift[half] = fmaf(q.x, middle[0], fmaf(q.y, middle[1], shift[half]));
+        this->query(half, run) = Format<T>::encode(q.x * step[0], q.y * step[1]);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float next = Base::row_sum(shift[half]) * share.problem.scale;
+      this->peak[half] += offset[half] - next, offset[half] = next;
+    }
+  }
+
+  CK_DEVICE void store(const Share& share) {
+    const Parts& parts = share.problem.parts;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = Base::row_sum(this->total[half]);
+      if (own(half) >= share.rows) continue;
+      const int64_t part = share.part(own(half));
+      if (first_channel + Base::channel(0) == 0)
+        parts.scales[part] = make_float2(this->peak[half] + offset[half], total);
+      if (total == 0) continue;
+#pragma unroll
+      for (int run = 0; run < Base::kSumRuns; ++run) {
+        if (first_channel + run * Base::kRun >= parts.channels) continue;
+        store_floats<2>(parts.sums + part * parts.channels + first_channel + Base::channel(run),
+                        {{this->sums[run][2 * half], this->sums[run][2 * half + 1]}});
+      }
+    }
+  }
+};
+
+template <class T, class Feed>
+__global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Problem problem) {
+  __shared__ Feed feed;
+  const Share share(problem, Feed::kKeys, kLeastSlots / Feed::kKeys);
+  feed.open(share);
+  Rows<T, Feed::kDim> rows(share);
+  if constexpr (!Feed::kHasCodes) rows.load(share);
+#pragma unroll 1
+  for (int start = share.begin; start < share.end; start += Feed::kKeys) {
+    const KeyChunk<Feed::kDim>& chunk = feed.take(share, start);
+    if (rows.first >= share.rows) continue;
+    if constexpr (Feed::kHasCodes) {
+      if (start == share.begin || start % kPageRows == 0) rows.enter_page(share, start);
+    }
+    const auto sees = [&](int half, int tile, int second) { return start + 8 * tile + second < rows.ends[half]; };
+    rows.meet(chunk, problem.scale, sees, rows.first_channel);
+  }
+  rows.store(share);
+}
+
+struct Launch {
+  Problem problem;
+
+  Plan plan() const { return {"mma", "split_cache"}; }
+
+  template <class T>
+  auto for_floats() const {
+    return problem.parts.channels > kWidth ? attend_kernel<T, FloatFeed<256>> : attend_kernel<T, FloatFeed<128>>;
+  }
+  void operator()(Stream stream) const {
+    const auto kernel = problem.cache_dtype == DType::kInt8      ? attend_kernel<BFloat16, CodeFeed>
+                        : problem.cache_dtype == DType::kFloat16 ? for_floats<Float16>()
+                                                                 : for_floats<BFloat16>();
+    launch(kernel, problem.blocks(), kThreads, stream, problem);
+  }
+};
+
+void require_halves(const Tensor& q, const Tensor& k, const Tensor& v) {
+  q.dtype_in({DType::kFloat16, DType::kBFloat16});
+  if (k.dtype != DType::kInt8) return;
+  q.dtype_is(DType::kBFloat16).require(q.columns() == CodeFeed::kDim, "must have 256 channels for an int8 cache");
+  for (const Tensor& codes : {k, v})
+    codes.require(codes.rows_aligned(kVectorBytes), "rows must be made of whole, aligned vectors of 16");
+}
+
+void multiply_in_parts(Call& call) {
+  Problem problem = Problem::read(call, require_halves);
+  problem.set_block_rows(kWarps * kWarpRows / (problem.parts.channels > kWidth ? 2 : 1));
+  call.run(Launch{problem});
+}
+
+const Binding kBinding("multiply_in_parts", multiply_in_parts);
+
+}  // namespace
+}  // namespace ck::decoding
