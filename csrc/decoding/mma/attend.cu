@@ -1,4 +1,5 @@
 // The rows of a head attend to a part of a cache on mma.sync. Warps without rows only fetch.
+#include "core/scheduling.cuh"
 #include "decoding/mma/feeds.cuh"
 
 namespace ck::decoding {
@@ -27,27 +28,30 @@ struct Rows : HalfRows<T, kDim, kWidth> {
 
   CK_DEVICE int own(int half) const { return first + Base::row(half); }
 
+  // Rows past the share's repeat its last, and are not stored.
+  CK_DEVICE const uint16_t* source(const Share& share, int half) const {
+    return static_cast<const uint16_t*>(share.problem.q.data) + share.query_offset(min(own(half), share.rows - 1));
+  }
+
   CK_DEVICE void load(const Share& share) {
-    const auto* const q = static_cast<const uint16_t*>(share.problem.q.data);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint16_t* const source = own(half) < share.rows ? q + share.query_offset(own(half)) : nullptr;
-      this->load_query(half, source, share.problem.parts.channels);
-    }
+    for (int half = 0; half < 2; ++half) this->load_query(half, source(share, half), share.problem.parts.channels);
   }
 
   // q · (middle + step * code) is q · middle + (q * step) · code.
   CK_DEVICE void enter_page(const Share& share, int slot) {
     const float* const middles = share.grid(share.problem.k_grids, slot);
+    const uint16_t* const sources[2] = {source(share, 0), source(share, 1)};
+    const uint32_t zero = share.problem.capacity % kPageRows;
     float shift[2] = {};
-    load(share);
 #pragma unroll
     for (int run = 0; run < Base::kRuns; ++run) {
+      if (run % 8 == 0) limit_reordering(__float_as_uint(shift[0] + shift[1]) & zero);
       const Floats<2> middle = load_floats<2>(middles + Base::channel(run));
       const Floats<2> step = load_floats<2>(middles + kDim + Base::channel(run));
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float2 q = Format<T>::decode(this->query(half, run));
+        const float2 q = Format<T>::decode(Pack<uint16_t, 2>::load(sources[half] + Base::channel(run)).words[0]);
         shift[half] = fmaf(q.x, middle[0], fmaf(q.y, middle[1], shift[half]));
         this->query(half, run) = Format<T>::encode(q.x * step[0], q.y * step[1]);
       }
