@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import card_table
@@ -24,6 +25,13 @@ def test_examples_run(page, tmp_path, monkeypatch, registry):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_plot_is_that_of_the_figures():
+    fingerprint = runpy.run_path(str(ROOT / "benchmarks" / "plot_figures.py"))["fingerprint"]
+    page, picture = ((ROOT / "docs" / f"performance.{kind}").read_text("utf-8") for kind in ("md", "svg"))
+    assert fingerprint(page) in picture
+    assert fingerprint(page.replace("x |\n", "1x |\n", 1)) not in picture
 
 
 def test_the_table_of_cards_is_that_of_the_code(kernels, monkeypatch):
