@@ -64,8 +64,8 @@ CK_DEVICE void multiply_keys(Exponents<1> (&exponents)[kOwn], uint32_t queries, 
 template <int kDim, int kOwn>
 CK_DEVICE void multiply_values(WarpRows<kDim, kOwn == 1> (&rows)[kOwn], const Weights (&weights)[kOwn][1],
                                uint32_t values) {
-  // About half way, where each assembler then spills nothing.
-  constexpr int kPause = kOwn == 1 || CK_CUDA_ARCH < 1000 ? kDim / 16 : CK_CUDA_ARCH < 1200 ? 5 : 6;
+  // Where the assemblers of both CUDA 12.9 and 13.0 then spill nothing.
+  constexpr int kPause = kOwn == 1 || CK_CUDA_ARCH < 1000 ? kDim / 16 : 3;
   values += weights[kOwn - 1][0].zero;
 #pragma unroll
   for (int tile = 0; tile < kDim / 8; ++tile) {
