@@ -76,6 +76,25 @@ def test_a_file_and_a_module_of_any_shape_quantize_alike(tmp_path, name, shape, 
     assert_same_results(loaded[0].weight.detach(), model[0].weight.detach())
 
 
+@pytest.mark.parametrize("device", ["cuda:99", "gpu", "", 99, 1.5])
+def test_a_device_that_torch_cannot_use_is_named(tmp_path, device):
+    ck.save_model(model := nn.Linear(128, 128), source := tmp_path / "float")
+    for call in (
+        lambda device: ck.quantize_checkpoint(source, tmp_path / "out", "int8", device=device),
+        lambda device: ck.load_model(model, source, device=device),
+        lambda device: ck.quantize_model(model, "int8", device=device),
+    ):
+        with pytest.raises(ValueError, match=r"^device: torch cannot use"):
+            call(device)
+        assert call(" CPU ")
+
+
+def test_a_weight_that_is_computed_is_reported_as_kept():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(128, 128)), nn.Linear(128, 128))
+    reports = ck.quantize_model(model, "int8")
+    assert [report.skipped for report in reports] == ["its weight is no parameter, as under weight_norm", None]
+
+
 def holder(shape):
     return nn.ModuleDict({"L": nn.Linear(*reversed(shape), bias=False, dtype=torch.bfloat16, device="meta")})
 

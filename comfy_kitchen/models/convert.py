@@ -14,6 +14,7 @@ from comfy_kitchen.models.header import DTYPES, CheckpointError
 from comfy_kitchen.models.layers import LayerReport, quantize_layer
 from comfy_kitchen.models.reader import Checkpoint, PathLike
 from comfy_kitchen.models.writer import Writer, header_room, writing
+from comfy_kitchen.runtime import devices
 
 # How ComfyUI, GPTQ, AWQ, bitsandbytes and compressed-tensors mark their layers.
 _QUANTIZED_KEYS = {
@@ -45,8 +46,8 @@ def _require_some(source: Checkpoint, reasons: list[str | None]) -> None:
         raise CheckpointError(f"{source.path} has no layer to quantize. {counts or 'No tensor is named weight'}.")
 
 
-def _add_quantized(writer: Writer, source: Checkpoint, key: str, choice: Choice, device: torch.device) -> LayerReport:
-    quantized, report = quantize_layer(stored.layer_of(key), source.tensor(key), choice, device)
+def _add_quantized(writer: Writer, key: str, weight: torch.Tensor, choice: Choice, device: torch.device) -> LayerReport:
+    quantized, report = quantize_layer(stored.layer_of(key), weight, choice, device)
     if quantized is not None:
         for name, part in stored.to_stored(key, quantized).items():
             writer.add(name, part)
@@ -72,7 +73,8 @@ def quantize_checkpoint(
     `device` is the GPU by default, if there is one. docs/models.md describes the other options.
     """
     checkpoint, path = Checkpoint(source), Path(target).expanduser()
-    entries, device = checkpoint.entries, torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    entries = checkpoint.entries
+    device = devices.usable(device) or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     layers = {key: stored.layer_of(key) for key in entries if stored.is_weight(key)}
     choice = Choice(layers.values(), format, include, exclude, max_error, min_size)
     _refuse_quantized(checkpoint)
@@ -89,11 +91,13 @@ def quantize_checkpoint(
         stored.layer_room(key) if key in chosen else header_room(key, entry.shape, entry.dtype)
         for key, entry in entries.items()
     )
+    # One for all layers: a new one for each would leave holes in the heap, which the system never gets back.
+    buffer = torch.empty(max(entries[key].size for key in chosen), dtype=torch.uint8, device="cpu")
     reports, done, whole = {}, 0, sum(entry.size for entry in entries.values())
     with writing(path, room, checkpoint.metadata, overwrite) as writer:
         for key, entry in entries.items():
             if key in chosen:
-                reports[key] = _add_quantized(writer, checkpoint, key, choice, device)
+                reports[key] = _add_quantized(writer, key, checkpoint.tensor(key, buffer), choice, device)
             elif key in layers:
                 reports[key] = LayerReport(layers[key], entry.shape, entry.size, entry.size, skipped=reasons[key])
             if key not in chosen or reports[key].skipped:

@@ -27,12 +27,12 @@ class LayerReport:
 
 
 def _relative_error(quantized: QuantizedTensor, weight: Tensor) -> float:
-    def squares(rows: slice) -> Tensor:
-        exact = weight[rows].float()
-        return torch.stack([(quantized[rows] - exact) / size, exact / size]).square_().sum((1, 2)).cpu().double()
-
-    size = torch.stack(weight.aminmax()).abs().max().float()
-    lost, whole = torch.stack([squares(rows) for rows in row_slices(weight)]).sum(0).tolist()
+    size, lost, whole = torch.stack(weight.aminmax()).abs().max().float(), 0.0, 0.0
+    # In place, and summed as numbers: a tensor kept from each block would pin its temporaries' room in the heap.
+    for rows in row_slices(weight):
+        exact = weight[rows].to(torch.float32, copy=True)
+        lost += (quantized[rows] - exact).div_(size).square_().sum().item()
+        whole += exact.div_(size).square_().sum().item()
     return 0.0 if size == 0 else math.sqrt(lost / whole)
 
 

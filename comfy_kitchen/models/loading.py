@@ -14,6 +14,7 @@ from comfy_kitchen.models import stored
 from comfy_kitchen.models.header import CheckpointError
 from comfy_kitchen.models.modules import require_module
 from comfy_kitchen.models.reader import Checkpoint, PathLike
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.tensor import QuantizedTensor
 
 _MAX_CONFIG_BYTES = 1 << 16
@@ -105,6 +106,7 @@ def load_model(
     module lacks; with `strict` there must be none. A file that does not fit is refused before anything changes.
     """
     require_module(module)
+    device = devices.usable(device) or torch.device("cpu")
     source, tied = _Source(path, prefix), defaultdict(list)
     state = {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     for key in source.keys & {stored.key_in(layer, _INPUT_SCALE) for layer in source.configs}:
@@ -127,9 +129,7 @@ def load_model(
         old, *_ = (state.pop(name) for name in keys)
         values = source.read(key, old)
         stays = not (old.is_meta or isinstance(old, QuantizedTensor) or source.is_quantized(key))
-        new = (
-            old.copy_(values) if stays else _replacement(old, values, (device or "cpu") if old.is_meta else old.device)
-        )
+        new = old.copy_(values) if stays else _replacement(old, values, device if old.is_meta else old.device)
         for layer, _, name in (name.rpartition(".") for name in keys):
             owner = module.get_submodule(layer)
             setattr(owner, name, new) if hasattr(owner, name) else owner.register_buffer(name, new)

@@ -13,12 +13,17 @@ from comfy_kitchen.models.choice import MIN_SIZE, Choice, Patterns
 from comfy_kitchen.models.layers import LayerReport, quantize_layer
 from comfy_kitchen.models.reader import PathLike
 from comfy_kitchen.models.writer import header_room, writing
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.tensor import QuantizedTensor
 
 
 def require_module(module: object) -> None:
     if not isinstance(module, nn.Module):
         raise TypeError(f"module: must be a torch.nn.Module, not {type(module).__name__}")
+
+
+def _has_weight(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) or layer._parameters.get(stored.WEIGHT) is not None
 
 
 def _obstacle(layer: nn.Module, owners: Counter[int]) -> str | None:
@@ -47,16 +52,19 @@ def quantize_model(
     The work is done on `device`, by default where each weight is. docs/models.md describes the other options.
     """
     require_module(module)
-    layers = {name: layer for name, layer in module.named_modules() if layer._parameters.get(stored.WEIGHT) is not None}
+    device = devices.usable(device)
+    layers = {name: layer for name, layer in module.named_modules() if _has_weight(layer)}
     choice, reports = Choice(layers, format, include, exclude, max_error, min_size), []
     owners = Counter(id(tensor) for layer in module.modules() for tensor in layer._parameters.values())
     for name, layer in layers.items():
-        weight = layer.get_parameter(stored.WEIGHT)
+        if (weight := layer._parameters.get(stored.WEIGHT)) is None:
+            reports.append(LayerReport(name, (), 0, 0, skipped="its weight is no parameter, as under weight_norm"))
+            continue
         shape, size = ((), 0) if nn.parameter.is_lazy(weight) else (tuple(weight.shape), weight.nbytes)
         if reason := _obstacle(layer, owners) or choice.objection(name, shape, weight.dtype):
             reports.append(LayerReport(name, shape, size, size, skipped=reason))
             continue
-        quantized, report = quantize_layer(name, weight.detach(), choice, torch.device(device or weight.device))
+        quantized, report = quantize_layer(name, weight.detach(), choice, device or weight.device)
         if quantized is not None:
             layer.weight = nn.Parameter(quantized, requires_grad=False)
         reports.append(report)

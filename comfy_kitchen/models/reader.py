@@ -48,6 +48,10 @@ def _read_index(path: Path) -> dict[str, Path]:
     return {name: path.parent / file for name, file in places.items()}
 
 
+def _shortened(entry: Entry) -> CheckpointError:
+    return CheckpointError(f"{entry.path} became shorter while it was read")
+
+
 class Checkpoint:
     """`source` is a safetensors file, an index of shards, or a folder with one of those."""
 
@@ -78,7 +82,7 @@ class Checkpoint:
             file.seek(entry.start)
             for done in range(0, entry.size, CHUNK_BYTES):
                 if len(chunk := file.read(wanted := min(CHUNK_BYTES, entry.size - done))) < wanted:
-                    raise CheckpointError(f"{entry.path} became shorter while it was read")
+                    raise _shortened(entry)
                 yield chunk
 
     def placeholder(self, name: str) -> Tensor:
@@ -90,9 +94,12 @@ class Checkpoint:
             )
         return torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device="meta")
 
-    def tensor(self, name: str) -> Tensor:
-        values = torch.empty_like(self.placeholder(name), device="cpu")
-        memory = values.view(-1).view(torch.uint8).numpy().data
-        for number, chunk in enumerate(self.chunks(name)):
-            memory[number * CHUNK_BYTES : number * CHUNK_BYTES + len(chunk)] = chunk
-        return values
+    def tensor(self, name: str, room: Tensor | None = None) -> Tensor:
+        """`room` is bytes on the CPU to read it into, in place of new ones."""
+        entry, like = self.entries[name], self.placeholder(name)
+        values = torch.empty_like(like, device="cpu") if room is None else room[: entry.size].view(like.dtype)
+        with entry.path.open("rb") as file:
+            file.seek(entry.start)
+            if file.readinto(values.view(-1).view(torch.uint8).numpy().data) < entry.size:
+                raise _shortened(entry)
+        return values if room is None else values.view(like.shape)

@@ -99,6 +99,16 @@ def card(device: torch.device) -> Card:
     return describe_nvidia(found.name, 10 * found.major + found.minor, compiled, has_wgmma, found.multi_processor_count)
 
 
+def usable(device: torch.device | str | int | None) -> torch.device | None:
+    """An argument named `device`. Torch refuses a bad one with any of these errors, and only at its first use."""
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device.strip().lower() if isinstance(device, str) else device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"device: torch cannot use {device!r} ({str(error).strip().splitlines()[0]})") from None
+
+
 def name_of(device: torch.device) -> str:
     found = torch.cuda.get_device_properties(device)
     return f"{found.name}, {card(device).gfx or f'sm_{found.major}{found.minor}'}"
