@@ -5,7 +5,7 @@ import pytest
 
 import comfy_kitchen as ck
 
-LAYERS = ["runtime", "ops", "tensor", "models", "cli"]
+RANKS = {"runtime": 0, "ops": 1, "tensor": 2, "checks": 2, "adapters": 2, "audit": 2, "models": 3, "cli": 4}
 
 
 def imported_modules(path):
@@ -15,9 +15,9 @@ def imported_modules(path):
             yield from (package + alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
+@pytest.mark.parametrize("layer", list(RANKS)[:-1])
 def test_imports_point_one_way(layer):
-    above = tuple(f"comfy_kitchen.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
+    above = tuple(f"comfy_kitchen.{name}" for name, rank in RANKS.items() if rank > RANKS[layer])
     imports = [
         (path.name, name)
         for path in (Path(ck.__file__).parent / layer).rglob("*.py")
