@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FLOATS, ROPES, assert_rounded, assert_same_bits, floats, laid_out, layouts, rotations
+from support import FLOATS, ROPES, as_list, assert_rounded, assert_same_bits, floats, laid_out, layouts, rotations
 
 import comfy_kitchen as ck
 from comfy_kitchen.ops import rows
@@ -41,6 +41,15 @@ def test_usual_layouts_take_the_vector_kernel(target, name, dtype):
             q, k, table = (tensor.transpose(1, 2) for tensor in (q, k, table))
         check(target, name, q, k, table, kernel="vector")
         assert_same_bits(v, values)
+
+
+@pytest.mark.parametrize("name", [name for name in ROPES if name.startswith("apply")])
+def test_a_table_may_have_more_leading_axes_of_one(target, name):
+    tensors = [target.randn(3, 5, 16) for _ in range(1 if "1" in name else 2)]
+    table = rotations(1, 1, 1, 5, 8, device=target.device)
+    wanted = as_list(target.call(name, *(x.clone() for x in tensors), table[0, 0]))
+    for got, want in zip(as_list(target.call(name, *tensors, table)), wanted, strict=True):
+        assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("name", ROPES)

@@ -41,7 +41,8 @@ class _Call(NamedTuple):
 
 def _rotate(x: Tensor, table: Tensor, weight: Tensor | None, eps: float, split_half: bool) -> Tensor:
     y = x.float() if weight is None else normalize(x, eps) * weight.float()
-    table, pairs = table.float(), table.shape[-3]
+    # The table may have more leading axes than x, of extent 1.
+    table, pairs = table.float().reshape(table.shape[-x.ndim - 2 :]), table.shape[-3]
     a, b = (y[..., :pairs], y[..., pairs : 2 * pairs]) if split_half else (y[..., 0::2], y[..., 1::2])
     rotated = [table[..., i, 0] * a + table[..., i, 1] * b for i in range(2)]
     y = torch.cat([*rotated, y[..., 2 * pairs :]], -1) if split_half else torch.stack(rotated, -1)
