@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from comfy_kitchen.runtime.rules import require_tensor
 
 F4_E2M1_MAX = 6.0
 F4_E2M1_EPS = 0.5
@@ -46,8 +49,16 @@ def up_size(size: Sequence[int]) -> tuple[int, ...]:
 
 
 def _require_bytes(name: str, tensor: Tensor) -> None:
+    require_tensor(name, tensor)
     if tensor.dtype != torch.uint8:
         raise TypeError(f"{name}: dtype must be torch.uint8, not {tensor.dtype}")
+
+
+def _as_bytes(name: str, tensor: Tensor) -> Tensor:
+    require_tensor(name, tensor)
+    if tensor.element_size() != 1:
+        raise TypeError(f"{name}: dtype must be of one byte, not {tensor.dtype}")
+    return tensor.view(torch.uint8)
 
 
 def pack_uint4(uint8_data: Tensor, hi_first: bool = True) -> Tensor:
@@ -65,28 +76,25 @@ def unpack_uint4(uint8_data: Tensor, hi_first: bool = True) -> Tensor:
 
 def swap_nibbles(packed: Tensor) -> Tensor:
     """Turns one order of packing into the other, in a new tensor of the same one-byte dtype."""
-    if packed.element_size() != 1:
-        raise TypeError(f"packed: must have a dtype of one byte, not {packed.dtype}")
-    data = packed.view(torch.uint8)
+    data = _as_bytes("packed", packed)
     return (data << 4 | data >> 4).view(packed.dtype)
 
 
 def fp4_x2_to_f32(a: Tensor, hi_first: bool = True) -> Tensor:
     """Unpacks and decodes E2M1: the magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and a sign in bit 3."""
-    codes = unpack_uint4(a.view(torch.uint8) if a.element_size() == 1 else a, hi_first).to(torch.int16)
+    codes = unpack_uint4(_as_bytes("a", a), hi_first).to(torch.int16)
     # Placed in a float16, the fields read as the value over 2^14.
     return ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float() * 2.0**14
 
 
 def e8m0_to_f32(x: Tensor) -> Tensor:
     """`2^(x - 127)` for each byte, except that 0 gives zero and 255 infinity."""
-    exponents = x.view(torch.uint8) if x.element_size() == 1 else x
-    _require_bytes("x", exponents)
-    return (exponents.int() << MBITS_F32).view(torch.float32)
+    return (_as_bytes("x", x).int() << MBITS_F32).view(torch.float32)
 
 
 def f32_to_e8m0(x: Tensor) -> Tensor:
     """The biased exponent of the nearest power of two, as uint8. The sign is ignored."""
+    require_tensor("x", x)
     halves = x.float().view(torch.int32) >> (MBITS_F32 - 1) & 0x1FF
     return ((halves + 1) >> 1).clamp_max(255).to(torch.uint8)
 
@@ -106,6 +114,7 @@ def _restored(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def to_blocked(input_matrix: Tensor, flatten: bool = True) -> Tensor:
     """Pads a matrix with zeros to multiples of 128 by 4, and puts it in the order in which tensor cores read scales."""
+    require_tensor("input_matrix", input_matrix)
     if input_matrix.ndim != 2:
         raise ValueError(f"input_matrix: must have 2 axes, not shape {tuple(input_matrix.shape)}")
     height, width = input_matrix.shape
@@ -119,6 +128,10 @@ def to_blocked(input_matrix: Tensor, flatten: bool = True) -> Tensor:
 
 def from_blocked(blocked_matrix: Tensor, num_rows: int, num_cols: int) -> Tensor:
     """Undoes `to_blocked`, in either of its shapes."""
+    require_tensor("blocked_matrix", blocked_matrix)
+    for name, extent in (("num_rows", num_rows), ("num_cols", num_cols)):
+        if not isinstance(extent, (numbers.Integral, torch.SymInt)):
+            raise TypeError(f"{name}: must be an int, not {type(extent).__name__}")
     rows, columns = blocked_shape(num_rows, num_cols)
     if min(num_rows, num_cols) < 0 or blocked_matrix.numel() != rows * columns:
         raise ValueError(f"blocked_matrix: shape {tuple(blocked_matrix.shape)} is not {num_rows} by {num_cols}, padded")

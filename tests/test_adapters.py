@@ -106,6 +106,19 @@ def test_a_merge_holds_no_full_float32_matrix(kind):
     assert peak <= weight.nbytes + 1.5 * (1 << 17)
 
 
+def test_a_scale_may_be_a_tensor_of_one_number():
+    m = torch.randn(4, 4)
+    assert torch.equal(adapters.lora_merge(m, m, m, torch.tensor(0.5)), adapters.lora_merge(m, m, m, 0.5))
+
+
+def test_a_float16_weight_trains_in_parts_under_bfloat16_autocast():
+    weight, scale = torch.randn(12, 10).half(), torch.ones(12, requires_grad=True)
+    with small_scratch(256), torch.autocast("cpu", torch.bfloat16):
+        got = adapters.weight_decompose(weight, scale)
+    assert got.requires_grad
+    assert torch.equal(got, adapters.weight_decompose(weight, scale))
+
+
 def test_a_zero_norm_has_a_finite_gradient():
     weight = torch.zeros(3, 4, requires_grad=True)
     adapters.weight_decompose(weight, torch.ones(3)).sum().backward()
@@ -120,6 +133,12 @@ def test_a_zero_norm_has_a_finite_gradient():
         (lambda m: adapters.lokr_merge(m, m, m.to("meta")), ck.NoCapableBackendError, "w2"),
         (lambda m: adapters.oft_apply(m, m), ck.NoCapableBackendError, "blocks"),
         (lambda m: adapters.channel_scale(m, m[0], 2), ck.NoCapableBackendError, "channel_axis"),
+        (lambda m: adapters.channel_scale(m, m[0], None), ck.NoCapableBackendError, "channel_axis"),
+        (lambda m: adapters.channel_scale(m, m[0], gamma="1"), ck.NoCapableBackendError, "gamma"),
+        (lambda m: adapters.lora_merge(m, m, m, None), ck.NoCapableBackendError, "scale"),
+        (lambda m: adapters.lokr_bypass(m, m[:2, :2], m[:2, :2], m), ck.NoCapableBackendError, "scale"),
+        (lambda m: adapters.oft_apply(m[None], m, constraint=None), ck.NoCapableBackendError, "constraint"),
+        (lambda m: adapters.weight_decompose(m, m[0], [1]), ck.NoCapableBackendError, "multiplier"),
         (lambda m: adapters.lora_bypass(m, m, m[:3]), RuntimeError, "down"),
         (lambda m: adapters.lora_bypass(m, m, m, base=m[:1]), RuntimeError, "base"),
         (lambda m: adapters.lokr_bypass(m, m, m), RuntimeError, "x"),

@@ -4,7 +4,7 @@ import exact
 import pytest
 import torch
 from exact_attention import blocky, error, live_rows, sol
-from support import assert_same_bits, rotations
+from support import Target, assert_same_bits, rotations
 
 import comfy_kitchen as ck
 
@@ -74,6 +74,33 @@ def test_each_chunk_is_dropped_before_the_next_and_stale_statistics_do_no_harm(t
     want, key_mean, value_scale = attend(target, chunks, table, weights)
     assert len(given) == 4
     assert_same_bits(attend(target, chunks(), table, weights, kmean=key_mean + 9, vscale=value_scale / 9)[0], want)
+
+
+def test_autocast_applies_to_the_callers_chunks_alone():
+    cpu, seen = Target("cpu", "eager"), []
+    rows, table, weights = projection(cpu, dtype=torch.float16)
+
+    def chunks():
+        for chunk in rows.split(512):
+            seen.append(torch.is_autocast_enabled("cpu"))
+            yield chunk
+
+    with torch.autocast("cpu", torch.bfloat16):
+        found = attend(cpu, chunks, table, weights)
+    assert seen == [True, True]
+    for got, want in zip(found, attend(cpu, chunks, table, weights), strict=True):
+        assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize(
+    "name", ["rope_freqs", "kmean", "tau", "topk_ratio", "scale", "rope_eps", "block_len", "coarse_gate", "order"]
+)
+def test_a_wrong_type_is_named_before_a_chunk_is_read(name):
+    rows, table, weights = projection(Target("cpu", "eager"))
+    chunks = iter([rows])
+    with pytest.raises(TypeError, match=f"^{name}: must be"):
+        ck.sol_attn_chunked(chunks, TOKENS, HEADS, **{"rope_freqs": table, "qk_norm_weights": weights, name: [1.0]})
+    assert next(chunks) is rows
 
 
 def test_bad_arguments_are_named(target):

@@ -52,6 +52,13 @@ def test_e8m0():
         (lambda: float_utils.unpack_uint4(BYTES.int()), TypeError, "uint8_data: dtype"),
         (lambda: float_utils.swap_nibbles(BYTES.int()), TypeError, "packed: "),
         (lambda: float_utils.e8m0_to_f32(BYTES.float()), TypeError, "x: dtype"),
+        (lambda: float_utils.fp4_x2_to_f32(BYTES.int()), TypeError, "^a: dtype"),
+        (lambda: float_utils.f32_to_e8m0(2.0), TypeError, "x: must be a tensor"),
+        (lambda: float_utils.pack_uint4([1, 2]), TypeError, "uint8_data: must be a tensor"),
+        (lambda: float_utils.swap_nibbles(None), TypeError, "packed: must be a tensor"),
+        (lambda: float_utils.to_blocked(None), TypeError, "input_matrix: must be a tensor"),
+        (lambda: float_utils.from_blocked(None, 4, 4), TypeError, "blocked_matrix: must be a tensor"),
+        (lambda: float_utils.from_blocked(BYTES, 4, 2.5), TypeError, "num_cols: must be an int"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

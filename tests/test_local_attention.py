@@ -125,6 +125,8 @@ def test_no_full_matrix_of_scores_exists():
     ("call", "name"),
     [
         (lambda x: ck.na3d(x, x, x.half(), 3), "v"),
+        (lambda x: ck.na2d(x[0], None, x[0], 3), "k"),
+        (lambda x: ck.na2d(x, x, x, 3), "q"),
         (lambda x: ck.na3d(x, x, x, 2.5), "kernel_size"),
         (lambda x: ck.na3d(x, x, x, 3, [True]), "is_causal"),
         (lambda x: ck.window_attention(x, x, x, [3, 3, 3]), "windows"),

@@ -329,7 +329,8 @@ def test_svdquant_projections_that_share_an_input(device, kind, unsigned):
     x, biases = randn(2, 3, 256, like=first), [None, randn(256, like=first)]
     wanted = tuple(F.linear(x, w, bias) for w, bias in zip(weights, biases, strict=True))
     torch.testing.assert_close(tensor.svdquant_w4a4_grouped_linear(x, weights, biases), wanted)
-    fused = tensor.svdquant_w4a4_fuse_linear_weights(weights, biases)
+    with torch.autocast("cpu", torch.float16):
+        fused = tensor.svdquant_w4a4_fuse_linear_weights(weights, biases)
     torch.testing.assert_close(tensor.svdquant_w4a4_fused_grouped_linear(x, *fused), wanted)
     assert tensor.svdquant_w4a4_grouped_linear(x[:0], weights)[1].shape == (0, 3, 256)
     assert all(y.requires_grad for y in tensor.svdquant_w4a4_grouped_linear(x.requires_grad_(), weights))

@@ -29,8 +29,9 @@ def _require(condition: bool, message: str) -> None:
         raise RuntimeError(message)
 
 
-def _checked(function: str, name: str, first: Tensor, **factors: Tensor) -> Operands:
+def _checked(function: str, name: str, first: Tensor, scale: float, **factors: Tensor) -> Operands:
     operands = Operands(function)
+    operands.take_numbers(scale=scale)
     if not operands.take(name, first):
         raise operands.refuse(name, "must have at least one axis")
     for factor_name, factor in factors.items():
@@ -74,14 +75,14 @@ def _merge(weight: Tensor, shape: tuple[int, int], rows_of: Callable[[slice], Te
 
 def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
     """For `Δ = up @ down`, which is never built."""
-    _check_bypass(_checked("lora_bypass", "x", x, up=up, down=down), x, _lora_shape(up, down), base)
+    _check_bypass(_checked("lora_bypass", "x", x, scale, up=up, down=down), x, _lora_shape(up, down), base)
     dtype = _product_dtype(x)
     return _finish_bypass(linear(linear(x.to(dtype), down.to(dtype)), up.to(dtype)), scale, base)
 
 
 def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> Tensor:
     """For `Δ = up @ down`, reshaped to the weight."""
-    _checked("lora_merge", "weight", weight, up=up, down=down)
+    _checked("lora_merge", "weight", weight, scale, up=up, down=down)
     dtype = _product_dtype(up, down)
     up, down = up.to(dtype), down.to(dtype)
     return _merge(weight, _lora_shape(up, down), lambda rows: up[rows] @ down, scale)
@@ -102,7 +103,7 @@ def loha_bypass(
     base: Tensor | None = None,
 ) -> Tensor:
     """For `Δ = (w1_up @ w1_down) * (w2_up @ w2_down)`."""
-    operands = _checked("loha_bypass", "x", x, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
+    operands = _checked("loha_bypass", "x", x, scale, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
     factors, dtype = (w1_up, w1_down, w2_up, w2_down), _product_dtype(x)
     shape, rows_of, x = _loha_shape(*factors), _loha_rows(factors, dtype), x.to(dtype)
     _check_bypass(operands, x, shape, base)
@@ -113,14 +114,14 @@ def loha_merge(
     weight: Tensor, w1_up: Tensor, w1_down: Tensor, w2_up: Tensor, w2_down: Tensor, scale: float = 1.0
 ) -> Tensor:
     """For `Δ = (w1_up @ w1_down) * (w2_up @ w2_down)`, reshaped to the weight."""
-    _checked("loha_merge", "weight", weight, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
+    _checked("loha_merge", "weight", weight, scale, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
     factors = w1_up, w1_down, w2_up, w2_down
     return _merge(weight, _loha_shape(*factors), _loha_rows(factors, _product_dtype(*factors)), scale)
 
 
 def lokr_bypass(x: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
     """For `Δ = kron(w1, w2)`, which is never built."""
-    _check_bypass(_checked("lokr_bypass", "x", x, w1=w1, w2=w2), x, _lokr_shape(w1, w2), base)
+    _check_bypass(_checked("lokr_bypass", "x", x, scale, w1=w1, w2=w2), x, _lokr_shape(w1, w2), base)
     dtype = _product_dtype(x)
     groups = x.to(dtype).reshape(*x.shape[:-1], w1.shape[1], w2.shape[1])
     return _finish_bypass(linear(linear(groups, w2.to(dtype)).mT, w1.to(dtype)).mT.flatten(-2), scale, base)
@@ -128,7 +129,7 @@ def lokr_bypass(x: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0, base: Ten
 
 def lokr_merge(weight: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0) -> Tensor:
     """For `Δ = kron(w1, w2)`, reshaped to the weight."""
-    _checked("lokr_merge", "weight", weight, w1=w1, w2=w2)
+    _checked("lokr_merge", "weight", weight, scale, w1=w1, w2=w2)
     dtype = _product_dtype(w1, w2)
     w1, w2 = w1.to(dtype), w2.to(dtype)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.runtime import scratch
+from comfy_kitchen.runtime.autocast import concatenate
 
 # A part's float32 temporaries.
 _COPIES = 3
@@ -27,7 +28,7 @@ def assemble(make: Callable[[slice], Tensor], parts: list[slice], dtype: torch.d
     if len(parts) == 1:
         return first
     if first.requires_grad:
-        return torch.cat([first, *(make(part).to(dtype) for part in parts[1:])], axis)
+        return concatenate([first, *(make(part).to(dtype) for part in parts[1:])], axis)
     shape = list(first.shape)
     shape[axis] = parts[-1].stop
     whole = first.new_empty(shape)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import numbers
+
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from comfy_kitchen.adapters.parts import assemble, row_parts
 from comfy_kitchen.ops.operands import Operands
+from comfy_kitchen.runtime.autocast import autocast_off
 
 
 def _axis_of(operands: Operands, x: Tensor, axis: int) -> int:
-    if not -x.ndim <= axis < x.ndim:
-        raise operands.refuse("channel_axis", f"{axis} is no axis of shape {tuple(x.shape)}")
+    if not (isinstance(axis, numbers.Integral) and -x.ndim <= axis < x.ndim):
+        raise operands.refuse("channel_axis", f"{axis!r} is no axis of shape {tuple(x.shape)}")
     return axis % x.ndim
 
 
@@ -26,6 +29,7 @@ def _along(operands: Operands, name: str, vector: Tensor, x: Tensor, axis: int) 
 def channel_scale(x: Tensor, w: Tensor, channel_axis: int = -1, alpha: float = 1.0, gamma: float = 1.0) -> Tensor:
     """IA3: `x * (alpha + gamma * w)`, where w has an element for each channel."""
     operands = Operands("channel_scale")
+    operands.take_numbers(alpha=alpha, gamma=gamma)
     operands.take("x", x)
     return (x * (alpha + gamma * _along(operands, "w", w, x, _axis_of(operands, x, channel_axis)))).to(x.dtype)
 
@@ -55,13 +59,14 @@ def oft_apply(
     A positive `constraint` bounds the norm of that. With `shift`, the result is less x.
     """
     operands = Operands("oft_apply")
+    operands.take_numbers(constraint=constraint, multiplier=multiplier)
     count, size, columns = operands.take("blocks", blocks, [None] * 3)
     operands.take("x", x)
     axis = _axis_of(operands, x, channel_axis)
     if size != columns or x.shape[axis] != count * size:
         raise RuntimeError(f"blocks: must be squares that cover {x.shape[axis]} channels, not {tuple(blocks.shape)}")
     factor = None if rescale is None else _along(operands, "rescale", rescale, x, axis)
-    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+    with autocast_off(x.device):
         whole, rotation = x.float(), _rotation_less_identity(blocks, constraint, multiplier)
         groups = whole.movedim(axis, -1).unflatten(-1, (count, size))
         change = torch.einsum("...kn,knm->...km", groups, rotation).flatten(-2).movedim(-1, axis)
@@ -85,6 +90,7 @@ def weight_decompose(
     without `on_output` of axis 1. eps is that of the weight's dtype.
     """
     operands, axis = Operands("weight_decompose"), 0 if on_output else 1
+    operands.take_numbers(multiplier=multiplier)
     if len(operands.take("weight", weight)) < 2:
         raise operands.refuse("weight", f"must have at least 2 axes, not shape {tuple(weight.shape)}")
     for name, tensor in (("base", base), ("norm_weight", norm_weight), ("delta", delta)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -23,6 +24,11 @@ class Operands:
 
     def refuse(self, name: str, reason: str) -> NoCapableBackendError:
         return NoCapableBackendError(self._function, {"eager": f"{name}: {reason}"})
+
+    def take_numbers(self, **values: Any) -> None:
+        for name, value in values.items():
+            if not (isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)):
+                raise self.refuse(name, f"must be a number, not {type(value).__name__}")
 
     def take(
         self, name: str, value: Any, shape: Sequence[int | None] | None = None, dtypes: Collection[torch.dtype] = FLOATS

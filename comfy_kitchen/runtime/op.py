@@ -33,6 +33,7 @@ _PLAIN_TYPES = frozenset({float, int, bool, str, torch.dtype})  # isinstance(...
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_transforms = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
+_autocasting, _without_autocast = torch._C._is_any_autocast_enabled, torch._C._DisableAutocast
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +131,7 @@ class Op(Generic[Result]):
         key = self._key(backend, arguments)
         if key is None:
             return self._run_through_torch(backend, arguments)
-        if self.written:
+        if self.written or _autocasting():
             return self._run(backend, arguments, key)
         result: Result = self._chosen(backend, arguments, key).run(*arguments)
         return result
@@ -150,9 +151,10 @@ class Op(Generic[Result]):
         chosen = self._chosen(backend, arguments, key)
         assert self._result is not None
         rules.require_out(out, *self._result(*arguments), arguments[0].device)
-        if chosen.constraints is None or not takes_rows_directly(out, self.names, arguments):
-            return cast(Result, out.copy_(chosen.run(*arguments)))
-        chosen.run(*arguments, out=out)
+        with _without_autocast():
+            if chosen.constraints is None or not takes_rows_directly(out, self.names, arguments):
+                return cast(Result, out.copy_(chosen.run(*arguments)))
+            chosen.run(*arguments, out=out)
         torch.autograd.graph.increment_version(out)
         return cast(Result, out)
 
@@ -235,15 +237,14 @@ class Op(Generic[Result]):
 
     def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
         chosen = self._chosen(backend, arguments, key)
-        result: Result
         if self.written:
             require_separate_targets(self.names, arguments, self._separate)
-            chosen.run(*arguments)
+        with _without_autocast():
+            result: Result = chosen.run(*arguments)
+        if self.written:
             result = self._targets(arguments)
             # Autograd must notice if a tensor that it saved was overwritten.
             torch.autograd.graph.increment_version([arguments[i] for i in self.written if arguments[i] is not None])
-        else:
-            result = chosen.run(*arguments)
         return result
 
     def _choose(self, backend: str | Implementation | None, kwargs: dict[str, Any]) -> tuple[Implementation, bool]:

@@ -38,6 +38,12 @@ def floats(*shape_rules: ShapeRule) -> ParamConstraint:
     return ParamConstraint(FLOATS, shape_rules=shape_rules)
 
 
+def require_tensor(name: str, value: Any) -> None:
+    """For a function that uses an argument before an `Op` has checked it."""
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name}: must be a tensor, not {type(value).__name__}")
+
+
 def require_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
     """Extra leading axes of extent 1 are let through."""
     padded = (1,) * (len(shape) - len(target)) + tuple(target)
@@ -98,6 +104,10 @@ def one_device_rule(exempt: Sequence[str]) -> CallRule:
             if tensor.device != first.device and not (tensor.is_cpu and tensor.ndim == 0):
                 reason = f"device must be that of {first_name}, {first.device}, not {tensor.device}"
                 return ValidationResult.fail(name, reason)
+        if tensors and not tensors[0][1].is_meta:
+            for name, tensor in _tensors(kwargs):
+                if tensor.is_meta:
+                    return ValidationResult.fail(name, "is on the meta device, and so has no values")
         return ValidationResult.ok()
 
     return rule

@@ -18,6 +18,7 @@ from comfy_kitchen.ops.svdquant import (
     scaled_mm_svdquant_w4a4,
     svdquant_w4a4_linear,
 )
+from comfy_kitchen.runtime.autocast import concatenate
 from comfy_kitchen.tensor.layout import QuantizedLayout, register_layout_class
 from comfy_kitchen.tensor.params import BuiltinParams
 from comfy_kitchen.tensor.parts import register_row_access
@@ -156,8 +157,8 @@ def svdquant_w4a4_fuse_linear_weights(
         raise ValueError("weights: must be all plain or all tile-packed")
     params = dataclasses.replace(
         first._params,
-        scale=torch.cat([weight._params.scale for weight in weights], 0 if first._qdata.ndim == 4 else 1),
-        proj_up=torch.cat([weight._params.proj_up for weight in weights]),
+        scale=concatenate([weight._params.scale for weight in weights], 0 if first._qdata.ndim == 4 else 1),
+        proj_up=concatenate([weight._params.proj_up for weight in weights]),
         orig_shape=(sum(sizes), first.shape[1]),
     )
     fused = first._copy_with(torch.cat([weight._qdata for weight in weights]), params)
@@ -165,7 +166,7 @@ def svdquant_w4a4_fuse_linear_weights(
     if given is None:
         return fused, None, sizes
     parts = [given.new_zeros(size) if bias is None else bias for bias, size in zip(biases, sizes, strict=True)]
-    return fused, torch.cat(parts), sizes
+    return fused, concatenate(parts), sizes
 
 
 def svdquant_w4a4_fused_grouped_linear(

@@ -23,12 +23,19 @@ from comfy_kitchen.ops.attention.sol_options import Options
 from comfy_kitchen.ops.convrot import dequantize_int8_convrot_weight_dtype, quantize_int8_convrot_weight
 from comfy_kitchen.ops.matrices import check_shape
 from comfy_kitchen.ops.rope import rms_rope, rms_rope_split_half
+from comfy_kitchen.runtime.autocast import autocast_off, concatenate
 from comfy_kitchen.runtime.dtypes import DTYPE_TO_CODE
-from comfy_kitchen.runtime.rules import Refusal, require_epsilon
+from comfy_kitchen.runtime.rules import Refusal, require_epsilon, type_rule
 
 # With one of so many parts of the heads in floats, the peak stays below that of all codes beside the result.
 _HEAD_PARTS = 6
 _VALUE_HEADROOM = 1.1
+# Up front, since the chunks may be readable only once.
+_CHECK_TYPES = type_rule(
+    {"rope_freqs": "Tensor", "scale": "Optional[float]", "token_aug": "int", "key_order_from": "Optional[int]"}
+    | dict.fromkeys(("tau", "topk_ratio", "rope_eps"), "float")
+    | dict.fromkeys(("kmean", "vscale", "block_len", "coarse_gate", "order"), "Optional[Tensor]")
+)
 
 
 def require_permutations(name: str, order: Tensor) -> None:
@@ -195,10 +202,13 @@ def sol_attn_chunked(
     Returns the result (1, t, h, D), the mean key, and `1.1 * max|v| / 127`. The release needs the last two as `kmean`
     and `vscale` to read the chunks only once; here they are read once anyway, and those two change nothing.
     """
-    channels, device = _check_sizes(t, h, qk_norm_weights), rope_freqs.device
     options = Options(
         tau, scale, sink_blocks, sink_q, None, topk_ratio, tail, block_len, coarse_gate, token_aug, 0, key_order_from
     )
+    others = {"rope_freqs": rope_freqs, "kmean": kmean, "vscale": vscale, "rope_eps": rope_eps, "order": order}
+    if not (answer := _CHECK_TYPES(options._asdict() | others)).success:
+        raise TypeError(str(answer))
+    channels, device = _check_sizes(t, h, qk_norm_weights), rope_freqs.device
     _check_options(options, (1, t, h, channels), device, rope_eps, order)
     check_shape("kmean", kmean, (h, channels))
     check_shape("vscale", vscale, (h, channels))
@@ -207,7 +217,8 @@ def sol_attn_chunked(
     for chunk in qkv_chunks() if callable(qkv_chunks) else qkv_chunks:
         store.check(chunk)
         if len(chunk):
-            store.add(chunk, weights, rope_eps, rope_split_half)
+            with autocast_off(device):  # but not while the caller makes the next chunk
+                store.add(chunk, weights, rope_eps, rope_split_half)
         del chunk
     if store.filled != t:
         raise ValueError(f"qkv_chunks: must have t = {t} rows in all, not {store.filled}")
@@ -222,4 +233,4 @@ def sol_attn_chunked(
             results.append(sol_attn_in_order(q, k, v, order[:, part], *options[:4], topk_ratio, tail, backend=backend))
         del q, k, v
     value_scale = (store.value_peak * (_VALUE_HEADROOM / 127)).clamp_min(1e-8)
-    return torch.cat(results, 2), store.key_sum / store.live_rows, value_scale
+    return concatenate(results, 2), store.key_sum / store.live_rows, value_scale

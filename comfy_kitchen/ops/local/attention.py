@@ -14,6 +14,7 @@ from comfy_kitchen.ops.arguments import for_each_axis
 from comfy_kitchen.ops.attention.sol_options import require_finite
 from comfy_kitchen.ops.local import native
 from comfy_kitchen.ops.local.boxes import Ranges, attend_to_boxes
+from comfy_kitchen.ops.operands import Operands
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import Refusal, floats, require_shape
 
@@ -53,6 +54,8 @@ def na2d(
     for name, values in (("kernel_size", sizes), ("is_causal", flags)):
         if len(values) != 2:
             raise ValueError(f"{name}: must be one value or two, not {values!r}")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        Operands("na2d").take(name, x, [None] * 5)
     return na3d(q[:, None], k[:, None], v[:, None], (1, *sizes), (False, *flags), scale, backend=backend)[:, 0]
 
 

@@ -1,0 +1,65 @@
+"""Rules for every PyTorch version, tried on the small cases of `comfy_kitchen.checks`, which leave no op out."""
+
+import contextlib
+
+import pytest
+import torch
+from support import FLOATS, as_list, assert_same_bits, laid_out
+
+import comfy_kitchen as ck
+from comfy_kitchen.checks.cases import FAMILIES, cases_of
+from comfy_kitchen.runtime.op import OPS
+
+pytestmark = pytest.mark.parametrize("family", FAMILIES)
+
+
+def calls(family, dtype):
+    """The first case of each op, with its arguments by name."""
+    cases = {case.op: case for case in reversed(list(cases_of(family, dtype, torch.device("cpu"))))}
+    assert cases
+    for name, case in cases.items():
+        yield OPS[name], dict(zip(OPS[name].names, OPS[name].bind(*case.arguments, **case.options), strict=True))
+
+
+def results(op, arguments, arrange=lambda tensor: tensor):
+    given = [arrange(item.clone()) if torch.is_tensor(item) else item for item in arguments.values()]
+    return [item for item in as_list(op("eager", *given)) if item is not None]
+
+
+@contextlib.contextmanager
+def other_defaults():
+    torch.set_default_dtype(torch.float16)
+    try:
+        with torch.device("meta"), torch.inference_mode():
+            yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_results_ignore_autocast_and_defaults(family, dtype):
+    other_half = torch.bfloat16 if dtype == torch.float16 else torch.float16
+    for op, arguments in calls(family, dtype):
+        wanted = results(op, arguments)
+        for state in (torch.autocast("cpu", other_half), other_defaults()):
+            with state:
+                found = results(op, arguments)
+            for got, want in zip(found, wanted, strict=True):
+                assert_same_bits(got, want)
+
+
+@pytest.mark.parametrize("layout", ["misaligned", "strided_last", "permuted"])
+def test_a_view_gives_what_its_copy_gives(family, layout):
+    for op, arguments in calls(family, torch.float32):
+        found = results(op, arguments, lambda tensor: laid_out(tensor, layout))
+        for got, want in zip(found, results(op, arguments), strict=True):
+            torch.testing.assert_close(got, want)
+
+
+def test_a_tensor_without_values_or_of_another_type_is_named(family):
+    for op, arguments in calls(family, torch.float32):
+        for name in [name for name, item in arguments.items() if torch.is_tensor(item)]:
+            is_first = name == op.names[0]
+            for wrong in [[1.0], *([] if is_first else [arguments[name].to("meta")])]:
+                with pytest.raises(ck.NoCapableBackendError, match=f" {name}: "):
+                    op("eager", *{**arguments, name: wrong}.values())
