@@ -106,6 +106,21 @@ def test_a_merge_holds_no_full_float32_matrix(kind):
     assert peak <= weight.nbytes + 1.5 * (1 << 17)
 
 
+@pytest.mark.parametrize("rank", [5, 33, 100])
+def test_a_bfloat16_row_of_nan_spoils_no_other(rank):
+    """On a CPU with AMX it does in torch's own product."""
+    rows, square = torch.randn(256, rank).bfloat16(), torch.randn(rank, rank).bfloat16()
+    rows[1::2] = torch.nan
+    for result in (
+        adapters.lora_bypass(rows, square, square),
+        adapters.loha_bypass(rows, *[square] * 4),
+        adapters.lora_merge(torch.zeros_like(rows), rows, square),
+        adapters.loha_merge(torch.zeros_like(rows), rows, square, rows, square),
+        ck.fp16_linear(rows, square),
+    ):
+        assert torch.equal(result.isnan(), rows.isnan())
+
+
 def test_a_scale_may_be_a_tensor_of_one_number():
     m = torch.randn(4, 4)
     assert torch.equal(adapters.lora_merge(m, m, m, torch.tensor(0.5)), adapters.lora_merge(m, m, m, 0.5))

@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn import functional
 
 from comfy_kitchen.adapters.parts import assemble, row_parts
+from comfy_kitchen.ops.matrices import with_zeros_after_rows
 from comfy_kitchen.ops.operands import Operands
 
 
@@ -22,6 +23,10 @@ def _product_dtype(*tensors: Tensor) -> torch.dtype:
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return functools.reduce(torch.promote_types, [tensor.dtype for tensor in tensors])
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.linear(with_zeros_after_rows(x), weight)
 
 
 def _require(condition: bool, message: str) -> None:
@@ -77,7 +82,7 @@ def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: T
     """For `Δ = up @ down`, which is never built."""
     _check_bypass(_checked("lora_bypass", "x", x, scale, up=up, down=down), x, _lora_shape(up, down), base)
     dtype = _product_dtype(x)
-    return _finish_bypass(linear(linear(x.to(dtype), down.to(dtype)), up.to(dtype)), scale, base)
+    return _finish_bypass(_linear(_linear(x.to(dtype), down.to(dtype)), up.to(dtype)), scale, base)
 
 
 def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> Tensor:
@@ -85,12 +90,12 @@ def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> 
     _checked("lora_merge", "weight", weight, scale, up=up, down=down)
     dtype = _product_dtype(up, down)
     up, down = up.to(dtype), down.to(dtype)
-    return _merge(weight, _lora_shape(up, down), lambda rows: up[rows] @ down, scale)
+    return _merge(weight, _lora_shape(up, down), lambda rows: _linear(up[rows], down.t()), scale)
 
 
 def _loha_rows(factors: tuple[Tensor, ...], dtype: torch.dtype) -> Callable[[slice], Tensor]:
     w1_up, w1_down, w2_up, w2_down = (factor.to(dtype) for factor in factors)
-    return lambda rows: (w1_up[rows] @ w1_down) * (w2_up[rows] @ w2_down)
+    return lambda rows: _linear(w1_up[rows], w1_down.t()) * _linear(w2_up[rows], w2_down.t())
 
 
 def loha_bypass(
@@ -107,7 +112,7 @@ def loha_bypass(
     factors, dtype = (w1_up, w1_down, w2_up, w2_down), _product_dtype(x)
     shape, rows_of, x = _loha_shape(*factors), _loha_rows(factors, dtype), x.to(dtype)
     _check_bypass(operands, x, shape, base)
-    return _finish_bypass(assemble(lambda rows: linear(x, rows_of(rows)), row_parts(*shape), dtype, -1), scale, base)
+    return _finish_bypass(assemble(lambda rows: _linear(x, rows_of(rows)), row_parts(*shape), dtype, -1), scale, base)
 
 
 def loha_merge(
@@ -124,7 +129,7 @@ def lokr_bypass(x: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0, base: Ten
     _check_bypass(_checked("lokr_bypass", "x", x, scale, w1=w1, w2=w2), x, _lokr_shape(w1, w2), base)
     dtype = _product_dtype(x)
     groups = x.to(dtype).reshape(*x.shape[:-1], w1.shape[1], w2.shape[1])
-    return _finish_bypass(linear(linear(groups, w2.to(dtype)).mT, w1.to(dtype)).mT.flatten(-2), scale, base)
+    return _finish_bypass(_linear(_linear(groups, w2.to(dtype)).mT, w1.to(dtype)).mT.flatten(-2), scale, base)
 
 
 def lokr_merge(weight: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0) -> Tensor:

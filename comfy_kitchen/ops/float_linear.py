@@ -12,6 +12,7 @@ from torch import Tensor
 from comfy_kitchen.constraints import ExactDims, MinDims
 from comfy_kitchen.ops import gemm
 from comfy_kitchen.ops.layer import add_residual, as_matrix, check_layer, float_linear, layer_result, layer_shape
+from comfy_kitchen.ops.matrices import with_zeros_after_rows
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import Refusal, floats, row_limits_rule
@@ -45,9 +46,8 @@ def float_product(kernels: Any, x: Tensor, weight: Tensor, epilogue: gemm.Epilog
     if saves_a_pass and has_kernel and gemm.is_operand(x) and gemm.is_operand(weight):
         gemm.multiply_halves(kernels, card, x, weight, epilogue)
         return
-    out = as_matrix(out)
+    x, out = with_zeros_after_rows(x), as_matrix(out)
     sums = out if residual is None or residual.data_ptr() != out.data_ptr() else torch.empty_like(out)
-    # Autocast leaves calls with `out` alone.
     if bias is None:
         torch.mm(x, weight.t(), out=sums)
     else:

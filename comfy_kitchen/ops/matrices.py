@@ -11,6 +11,7 @@ from torch import Tensor
 from comfy_kitchen.ops.rows import CPU_BLOCK, GPU_BLOCK
 
 _VECTOR_BYTES = 16
+_AMX_COLUMNS = 32
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
@@ -40,3 +41,10 @@ def with_aligned_rows(tensor: Tensor) -> Tensor:
     *steps, last = tensor.stride()
     starts = math.gcd(tensor.data_ptr(), math.gcd(*steps) * tensor.element_size())
     return tensor if last == 1 and starts % _VECTOR_BYTES == 0 else aligned(tensor)
+
+
+def with_zeros_after_rows(x: Tensor) -> Tensor:
+    """For the left side of torch's product. With AMX, that reads rows in whole tiles, and takes in any NaN there."""
+    if x.is_cpu and x.element_size() == 2 and (missing := -x.shape[-1] % _AMX_COLUMNS):
+        return torch.nn.functional.pad(x, (0, missing)).contiguous()[..., : x.shape[-1]]
+    return x

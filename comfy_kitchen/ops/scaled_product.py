@@ -126,7 +126,6 @@ def decoded_product(
     """`out = alpha * a @ b.T + bias`. Decoded values are exact in bfloat16, so tensor cores can take them.
 
     With `kernels`, a bfloat16 result saves a pass over memory by rounding `alpha * b` instead.
-    Only `out=` forms multiply here, since autocast leaves those alone.
     """
     if out.is_meta:
         return out

@@ -11,7 +11,7 @@ from torch import Tensor
 from comfy_kitchen.constraints import ExactDims, MinDims, ParamConstraint
 from comfy_kitchen.ops.int4_groups import TILE_ROWS, decode_groups, group_values
 from comfy_kitchen.ops.layer import as_matrix, check_layer, float_linear, layer_result, layer_shape, require_count
-from comfy_kitchen.ops.matrices import aligned, check_shape, row_slices, with_aligned_rows
+from comfy_kitchen.ops.matrices import aligned, check_shape, row_slices, with_aligned_rows, with_zeros_after_rows
 from comfy_kitchen.ops.nibbles import pack_nibbles
 from comfy_kitchen.ops.rounding import round_in_range
 from comfy_kitchen.ops.svdquant_product import GROUP_SIZE, SCALE_RUN, Groups, multiply, plain_factor, weight_shape
@@ -205,7 +205,9 @@ def _dequantize(
     kernels: Any, wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor
 ) -> Tensor:
     out = decode_groups(kernels, _weight_result(wgt, wscales), GROUP_SIZE, wgt, wscales, signed=True, smooth=smooth)
-    return out.addmm_(plain_factor(lora_up).to(out.dtype), lora_down.to(out.dtype).t()) if lora_down.numel() else out
+    if lora_down.numel():
+        out.addmm_(with_zeros_after_rows(plain_factor(lora_up).to(out.dtype)), lora_down.to(out.dtype).t())
+    return out
 
 
 def _weight_formula(wgt: Tensor, wscales: Tensor, smooth: Tensor, lora_down: Tensor, lora_up: Tensor) -> Tensor:
