@@ -244,6 +244,13 @@ def test_no_step_reads_a_value_on_the_host(monkeypatch):
         assert cache.attend(q, lengths[:1])[0].shape == out.shape
 
 
+def test_no_channels_give_an_empty_result():
+    q, proj = torch.ones(1, 2, 1, 0), torch.ones(2, 3, 0)
+    assert not split.rule({"q": q}).success
+    assert ck.flash_attention_decode_gqa(q, q, q, ints([1])).shape == (1, 1, 0)
+    assert ck.deltanet_conv_step(proj, torch.ones(2, 0, 3), torch.ones(0, 4), None).shape == (2, 0, 3)
+
+
 def test_bad_arguments_are_named_and_change_no_state():
     net, q, one = Net(), torch.ones(2, 4, 1, 8), ints([1])
     (proj, x, z), before = net.tokens(3), (net.conv_state.clone(), net.state.clone())
@@ -253,6 +260,10 @@ def test_bad_arguments_are_named_and_change_no_state():
         ("k", lambda: ck.flash_attention_decode_gqa(q, q[:, :3], q[:, :3], one)),
         ("v", lambda: ck.flash_attention_decode_gqa(q, q, q.half(), one)),
         ("q", lambda: ck.flash_attention_decode(q, q, q, one)),
+        (
+            "merged",
+            lambda: ck.flash_attention_decode_step_merge(by_row(q), q[..., 0], q, q, q, q[0, 0, 0, 0].expand(2, 1, 32)),
+        ),
         ("capacity", lambda: Int8DecodeCache(1, 1, 0, "cpu")),
         ("key", lambda: Int8DecodeCache(2, 4, 9, "cpu").update(q, q, one)),
         ("conv_w", lambda: ck.deltanet_conv_step(proj, net.conv_state, net.conv[0][..., 1:])),

@@ -96,6 +96,8 @@ def test_memmove_names_bad_arguments():
     for source, message in [(x[:3], "src: shape"), (x.int(), "src: dtype"), (x.to("meta"), "src: device")]:
         with pytest.raises(ck.NoCapableBackendError, match=message):
             ck.memmove(x, source)
+    with pytest.raises(ValueError, match=r"^dst: "):
+        ck.memmove(x[:1].expand(4), x)
     with pytest.raises(RuntimeError, match="dst: requires grad"):
         ck.memmove(x.clone().requires_grad_(), x)
 

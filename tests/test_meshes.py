@@ -140,6 +140,14 @@ def test_rays(tiered, count, span, culls):
     assert_hits(tiered, soup(count, 0.4), torch.randn(130, 3), directions, *span, culls)
 
 
+def test_a_stored_tree_may_lie_at_any_address(tiered):
+    tree, points = call(tiered, "mesh_bvh", soup(50)), torch.randn(20, 3)
+    moved = type(tree)(*(part.new_empty(part.numel() + 1)[1:].view_as(part).copy_(part) for part in tree))
+    for name, queries in (("closest_point_on_mesh", [points]), ("closest_hit_on_mesh", [points, -points])):
+        for got, want in zip(call(tiered, name, moved, *queries), call(tiered, name, tree, *queries), strict=True):
+            assert_same_bits(got, want)
+
+
 def sheet(side):
     cells = torch.arange(side * side).view(side, side)[:-1, :-1].reshape(-1, 1)
     return torch.cat([cells + torch.tensor(corners) for corners in ([0, 1, side + 1], [0, side + 1, side])])

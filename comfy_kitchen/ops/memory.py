@@ -10,6 +10,7 @@ from torch import Tensor
 
 from comfy_kitchen.ops import rows
 from comfy_kitchen.runtime.op import Op
+from comfy_kitchen.runtime.overlap import require_distinct
 from comfy_kitchen.runtime.rules import Refusal, require_shape
 
 __all__ = ["memmove"]
@@ -42,6 +43,7 @@ def _move(kernels: Any, dst: Tensor, src: Tensor) -> None:
     if dst.numel() == 0 or dst.is_meta:
         return
     if not (_is_plain_run(dst) and _is_plain_run(src)) or src.device != dst.device:
+        require_distinct("dst", dst)
         dst.copy_(src.clone())
         return
     target, source = (tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in (dst, src))

@@ -49,7 +49,7 @@ def check_convolution(operands: Operands, proj: Tensor, state: Tensor, weight: T
 
 def convolve(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """From (B, C, S, taps), the oldest first, to (B, C, S)."""
-    sums = (windows * weight.float().reshape(len(weight), 1, -1)).sum(3)
+    sums = (windows * weight.float().flatten(1)[:, None]).sum(3)
     return functional.silu(sums if bias is None else sums + bias[:, None]).to(windows.dtype)
 
 

@@ -56,6 +56,7 @@ def _check(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tens
 
 
 def _eager(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, merged: Tensor) -> None:
+    require_distinct("merged", merged)
     if q.numel() == 0:
         return
     steps = torch.arange(q.shape[2], device=q.device)

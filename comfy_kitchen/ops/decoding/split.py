@@ -24,7 +24,7 @@ _SLOTS_PER_ROW = 4
 def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
     for name in ("q", "k", "query"):
         x = kwargs.get(name)
-        if x is not None and (x.shape[3] % 8 or x.shape[3] > MAX_CHANNELS):
+        if x is not None and (x.shape[3] % 8 or not 0 < x.shape[3] <= MAX_CHANNELS):
             return ValidationResult.fail(
                 name, f"the kernel takes head sizes that are multiples of 8, up to {MAX_CHANNELS}"
             )

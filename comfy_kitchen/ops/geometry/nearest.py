@@ -11,6 +11,7 @@ from torch import Tensor
 from comfy_kitchen.ops.geometry import search
 from comfy_kitchen.ops.geometry.arguments import float32, require_columns, require_number
 from comfy_kitchen.ops.geometry.tree import MeshBVH
+from comfy_kitchen.ops.matrices import aligned
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import row_limits_rule
 
@@ -86,7 +87,7 @@ def _eager(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _native(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    tensors, results = [tensor.contiguous() for tensor in arguments[:5]], _new_results(*arguments)
+    tensors, results = [aligned(tensor) for tensor in arguments[:5]], _new_results(*arguments)
     kernels.closest_point(*tensors, search.coherent_order(tensors[4]), arguments[5], *results)
     return results
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from comfy_kitchen.ops.geometry import search
 from comfy_kitchen.ops.geometry.arguments import float32, require_columns, require_number
 from comfy_kitchen.ops.geometry.tree import MeshBVH
-from comfy_kitchen.ops.matrices import check_shape
+from comfy_kitchen.ops.matrices import aligned, check_shape
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import row_limits_rule
 
@@ -88,7 +88,7 @@ def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _native(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-    tensors, results = [tensor.contiguous() for tensor in arguments[:6]], _new_results(*arguments)
+    tensors, results = [aligned(tensor) for tensor in arguments[:6]], _new_results(*arguments)
     kernels.closest_hit(*tensors, search.coherent_order(tensors[4]), *arguments[6:], *results)
     return results
 
