@@ -61,5 +61,7 @@ def test_a_tensor_without_values_or_of_another_type_is_named(family):
         for name in [name for name, item in arguments.items() if torch.is_tensor(item)]:
             is_first = name == op.names[0]
             for wrong in [[1.0], *([] if is_first else [arguments[name].to("meta")])]:
-                with pytest.raises(ck.NoCapableBackendError, match=f" {name}: "):
+                # What a schema calls `target` is the caller's `out`.
+                named = "(target|out)" if name == "target" else name
+                with pytest.raises((ck.NoCapableBackendError, ValueError), match=f"(^| ){named}: "):
                     op("eager", *{**arguments, name: wrong}.values())

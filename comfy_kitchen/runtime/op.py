@@ -110,6 +110,7 @@ class Op(Generic[Result]):
             rules.type_rule(types),
             rules.one_device_rule(any_device),
             *([rules.rule_from_check(check, defaults, self.names)] if check else []),
+            *([rules.has_values_rule] if any_device else []),
         )
         anywhere = FunctionConstraints(dict(params), frozenset({"*"}), call_rules=shared)
         self.implementations = {"eager": Implementation("eager", eager, anywhere)}

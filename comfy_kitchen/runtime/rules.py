@@ -104,13 +104,18 @@ def one_device_rule(exempt: Sequence[str]) -> CallRule:
             if tensor.device != first.device and not (tensor.is_cpu and tensor.ndim == 0):
                 reason = f"device must be that of {first_name}, {first.device}, not {tensor.device}"
                 return ValidationResult.fail(name, reason)
-        if tensors and not tensors[0][1].is_meta:
-            for name, tensor in _tensors(kwargs):
-                if tensor.is_meta:
-                    return ValidationResult.fail(name, "is on the meta device, and so has no values")
         return ValidationResult.ok()
 
     return rule
+
+
+def has_values_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+    """A parameter may be allowed on any device, and still cannot be moved from `meta`."""
+    tensors = _tensors(kwargs)
+    for name, tensor in tensors[1:]:
+        if tensor.is_meta and not tensors[0][1].is_meta:
+            return ValidationResult.fail(name, "is on the meta device, and so has no values")
+    return ValidationResult.ok()
 
 
 def _native_limits_rule(family: str, kwargs: Mapping[str, Any]) -> ValidationResult:
