@@ -128,6 +128,8 @@ def test_a_block_is_one_graph_and_has_gradients():
         (lambda x, w: ck.group_norm_silu_pad3d(x, w[:3], None, 2), ValueError, "weight"),
         (lambda x, w: ck.group_norm_silu_pad3d(x, w, None, 2, stats=torch.ones(4, 2, 2).half()), ValueError, "stats"),
         (lambda x, w: ck.group_norm_silu_pad3d(x, out=x.to("meta")), ValueError, "out"),
+        (lambda x, w: ck.group_norm_silu_pad3d(x, out=x[:, :1].expand_as(x)), ValueError, "out"),
+        (lambda x, w: ck.fp16_conv3d(x, x[:, :, :1], out=w[0].expand(1, 1, 4, 1, 1)), ValueError, "out"),
         (lambda x, w: ck.fp16_conv3d(x, x, stride=(1, 1)), RuntimeError, "stride"),
         (lambda x, w: ck.fp16_conv3d(x, x[:, :2]), RuntimeError, "weight"),
         (lambda x, w: ck.fp16_conv3d(x, x, w[:1].half()), RuntimeError, "bias"),

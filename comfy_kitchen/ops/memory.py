@@ -10,7 +10,6 @@ from torch import Tensor
 
 from comfy_kitchen.ops import rows
 from comfy_kitchen.runtime.op import Op
-from comfy_kitchen.runtime.overlap import require_distinct
 from comfy_kitchen.runtime.rules import Refusal, require_shape
 
 __all__ = ["memmove"]
@@ -43,7 +42,6 @@ def _move(kernels: Any, dst: Tensor, src: Tensor) -> None:
     if dst.numel() == 0 or dst.is_meta:
         return
     if not (_is_plain_run(dst) and _is_plain_run(src)) or src.device != dst.device:
-        require_distinct("dst", dst)
         dst.copy_(src.clone())
         return
     target, source = (tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8) for tensor in (dst, src))
@@ -68,5 +66,5 @@ _MEMMOVE = Op(
     eager=partial(_move, None),
     native=_move,
     fake=lambda dst, src: None,
-    may_overlap=True,
+    overlapping_target="dst",
 )

@@ -16,7 +16,7 @@ from comfy_kitchen.exceptions import BackendNotFoundError, NoCapableBackendError
 from comfy_kitchen.runtime import rules, trust
 from comfy_kitchen.runtime.custom_op import CustomOp
 from comfy_kitchen.runtime.notice import warn
-from comfy_kitchen.runtime.overlap import require_separate_targets, takes_rows_directly
+from comfy_kitchen.runtime.overlap import require_distinct, require_separate_targets, takes_rows_directly
 from comfy_kitchen.runtime.registry import logger, registry
 from comfy_kitchen.runtime.selector import selection
 
@@ -60,7 +60,7 @@ class Op(Generic[Result]):
     any_device: parameters that the implementations move to the first tensor's device themselves.
     prepare: maps the arguments to the forms that the schema has, where the public function takes more and does so too.
     names: those of the schema, where its arguments or results are not the public function's. `prepare` gives them.
-    may_overlap: the op is right even if its target shares memory with another argument.
+    overlapping_target: the caller's name for the one target, if it may share memory with other arguments.
     result: the shape and dtype of the one result, for an op whose public function takes `out`. `eager` and `native`
         then take that keyword too: rows that are packed and evenly spaced, and overlap nothing unless they are exactly
         the argument `residual`. Such an op needs no `fake`.
@@ -83,7 +83,7 @@ class Op(Generic[Result]):
         any_device: Sequence[str] = (),
         prepare: Callable[..., tuple[Any, ...]] | None = None,
         names: Sequence[str] = (),
-        may_overlap: bool = False,
+        overlapping_target: str | None = None,
         result: Callable[..., tuple[Sequence[int], torch.dtype]] | None = None,
         specialize: Callable[..., Callable[..., Any] | None] | None = None,
     ) -> None:
@@ -101,7 +101,7 @@ class Op(Generic[Result]):
         self._prepare = prepare
         self._custom = CustomOp(schema, self.names)
         self.written = self._custom.written
-        self._separate = () if may_overlap else self.written
+        self._overlapping_target = overlapping_target
 
         defaults = {p.name: p.default for p in self.signature.parameters.values() if p.default is not p.empty}
         types = dict(zip(self.names, self._custom.types, strict=True))
@@ -238,8 +238,10 @@ class Op(Generic[Result]):
 
     def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
         chosen = self._chosen(backend, arguments, key)
-        if self.written:
-            require_separate_targets(self.names, arguments, self._separate)
+        if self._overlapping_target:
+            require_distinct(self._overlapping_target, arguments[self.written[0]])
+        elif self.written:
+            require_separate_targets(self.names, arguments, self.written)
         with _without_autocast():
             result: Result = chosen.run(*arguments)
         if self.written:

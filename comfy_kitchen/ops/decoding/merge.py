@@ -14,7 +14,6 @@ from comfy_kitchen.ops.decoding.partial import Partial
 from comfy_kitchen.ops.operands import Operands
 from comfy_kitchen.ops.rows import packed_targets
 from comfy_kitchen.runtime.op import Op
-from comfy_kitchen.runtime.overlap import require_distinct
 
 _MASK_BITS = 32
 
@@ -56,7 +55,6 @@ def _check(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tens
 
 
 def _eager(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, merged: Tensor) -> None:
-    require_distinct("merged", merged)
     if q.numel() == 0:
         return
     steps = torch.arange(q.shape[2], device=q.device)
@@ -68,7 +66,6 @@ def _eager(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tens
 def _native(
     kernels: Any, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, merged: Tensor
 ) -> None:
-    require_distinct("merged", merged)
     parts = split.attend_in_parts(kernels, q, k, v, None, mask is None, mask)
     earlier = [x.clone() if x is not merged and torch._C._overlaps(x, merged) else x for x in (out, lse)]
     with packed_targets(merged) as (target,):
@@ -91,7 +88,7 @@ _TREE = Op(
     native=_native,
     native_rules=[split.rule],
     fake=lambda *_: None,
-    may_overlap=True,
+    overlapping_target="merged",
 )
 
 _CHAIN = Op(
@@ -104,5 +101,5 @@ _CHAIN = Op(
     native=partial(_without_mask, _native),
     native_rules=[split.rule],
     fake=lambda *_: None,
-    may_overlap=True,
+    overlapping_target="merged",
 )

@@ -14,7 +14,6 @@ from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.arguments import for_each_axis, needs_gradient
 from comfy_kitchen.ops.vae.pixels import by_pixel, flat, is_by_pixel, pixels_rule
 from comfy_kitchen.runtime.op import Op
-from comfy_kitchen.runtime.overlap import require_distinct
 from comfy_kitchen.runtime.rules import floats, require_broadcast, require_out, require_shape
 
 _FORMAT = torch.channels_last_3d
@@ -94,7 +93,6 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor |
 
 
 def _into(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Any, out: Tensor) -> None:
-    require_distinct("out", out)
     if residual is None or torch._C._overlaps(residual, out):
         out.copy_(_convolve(x, weight, bias, residual, stride))
     else:
@@ -119,7 +117,6 @@ def _native(
 
 def _native_into(kernels: Any, x: Tensor, weight: Tensor, *arguments: Any) -> None:
     bias, residual, stride, out = arguments
-    require_distinct("out", out)
     if is_by_pixel(out) and not any(term is not None and torch._C._overlaps(term, out) for term in (bias, residual)):
         _finish(kernels, _convolve(x, weight, None, None, stride), bias, residual, out)
     else:
@@ -157,5 +154,5 @@ _INTO = Op(
     native_rules=[pixels_rule],
     fake=lambda *_: None,
     any_device=["target"],
-    may_overlap=True,
+    overlapping_target="out",
 )

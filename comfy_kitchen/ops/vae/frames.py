@@ -17,7 +17,6 @@ from comfy_kitchen.ops.matrices import check_shape
 from comfy_kitchen.ops.vae.pixels import by_pixel, flat, is_by_pixel, pixels_rule
 from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.runtime.op import Op
-from comfy_kitchen.runtime.overlap import require_distinct
 from comfy_kitchen.runtime.rules import floats, require_epsilon, require_out
 
 # Enough to fill the GPU, and few enough to be joined quickly.
@@ -206,7 +205,6 @@ def _padded(kernels: Any, x: Tensor, *arguments: Any) -> Tensor:
 
 def _into(kernels: Any, x: Tensor, *arguments: Any) -> None:
     *steps, out, stats = arguments
-    require_distinct("out", out)
     overlaps = any(isinstance(value, Tensor) and torch._C._overlaps(value, out) for value in (x, *steps, stats))
     if overlaps or not (kernels is None or is_by_pixel(out)):
         out.copy_(_padded(kernels, x, *steps, stats))
@@ -258,5 +256,5 @@ _INTO = Op(
     native_rules=[pixels_rule],
     fake=lambda *_: None,
     any_device=["stats", "target"],
-    may_overlap=True,
+    overlapping_target="out",
 )
