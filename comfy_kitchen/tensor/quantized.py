@@ -14,6 +14,7 @@ from torch import Tensor
 
 from comfy_kitchen._version import __version__
 from comfy_kitchen.runtime.dtypes import FLOATS
+from comfy_kitchen.runtime.rules import require_tensor
 from comfy_kitchen.tensor.layout import QuantizedLayout, find_layout_op, get_layout_class, layout_name
 from comfy_kitchen.tensor.params import field_values
 from comfy_kitchen.tensor.transfer import copy_of, is_8_bit_float
@@ -62,8 +63,7 @@ class QuantizedTensor(Tensor):
     @classmethod
     def from_float(cls, tensor: Tensor, layout_cls: str | type[QuantizedLayout], **kwargs: Any) -> QuantizedTensor:
         """Quantizes with the options of the layout's `quantize`."""
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"tensor: must be a tensor, not {type(tensor).__name__}")
+        require_tensor("tensor", tensor)
         name = layout_name(layout_cls)
         values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
         qdata, params = get_layout_class(name).quantize(values.detach() if values.requires_grad else values, **kwargs)
