@@ -51,7 +51,10 @@ CK_DEVICE void wait_for_readers(const MoveParams& params, uint32_t tile) {
   __threadfence();
 }
 
-__global__ void __launch_bounds__(kThreads, 4) move_kernel(const MoveParams params) {
+// Against spills, which Hopper does not have. 0 is no bound.
+constexpr int kLeastBlocks = CK_CUDA_ARCH == 900 ? 0 : 4;
+
+__global__ void __launch_bounds__(kThreads, kLeastBlocks) move_kernel(const MoveParams params) {
   __shared__ uint4 staged[kTileVectors + 1];
   __shared__ uint32_t ticket;
   if (threadIdx.x == 0) ticket = atomicAdd(params.progress, 1u);

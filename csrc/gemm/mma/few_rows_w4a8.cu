@@ -9,7 +9,8 @@ namespace {
 template <class Level>
 CK_DEVICE uint32_t pack_steps(float s_rel, Level level) {
   const auto step = [&](int i) { return integer_bits(clamp_magnitude(level(i) * s_rel, w4a8::kLargestStep)); };
-  return low_bytes(step(0), step(1), step(2), step(3));
+  // low_bytes would compute all four first, which changes the schedule that is tuned for Hopper.
+  return __byte_perm(__byte_perm(step(0), step(1), 0x40), __byte_perm(step(2), step(3), 0x40), 0x5410);
 }
 
 // A run has kGroups factors: 1, or 4 for groups of 4 and 8 columns.
