@@ -10,6 +10,7 @@ is slower than the other file's.
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import sys
 import time
@@ -49,20 +50,42 @@ def one_row(batch: int, length: int) -> Call:
     return partial(ck.flash_attention_decode, bfloat(batch, 1, 32, 128), *bfloat(2, batch, length, 8, 128), lengths)
 
 
-def drafts(steps: int, length: int, in_8_bits: bool = False) -> Call:
-    q, cache, lengths = bfloat(1, 16, steps, 256), bfloat(2, 1, 4, length, 256), torch.tensor([length])
-    if not in_8_bits:
-        return partial(ck.flash_attention_decode_gqa, q, *cache, lengths.int())
-    pages = int8_decode.Int8DecodeCache(1, 4, length, q.device)
-    pages.update(*cache, lengths, True)
-    return partial(pages.attend, q, lengths)
+def drafts(steps: int, length: int) -> Call:
+    lengths = torch.tensor([length], dtype=torch.int32)
+    return partial(ck.flash_attention_decode_gqa, bfloat(1, 16, steps, 256), *bfloat(2, 1, 4, length, 256), lengths)
 
 
-def deltanet(steps: int) -> Call:
-    proj, convolution = bfloat(1, steps, 8192), (bfloat(1, 8192, 3), bfloat(8192, 4))
+def pages(action: str, steps: int = 8, length: int = 32768) -> Call:
+    rows, lengths = bfloat(2, 1, 4, length, 256), torch.tensor([length])
+    cache = int8_decode.Int8DecodeCache(1, 4, length, rows.device)
+    cache.update(*rows, lengths, True)
+    if action == "attend":
+        return partial(cache.attend, bfloat(1, 16, steps, 256), lengths)
+    return partial(cache.update, *rows, lengths, action == "initialize")
+
+
+def own_keys(kind: str, steps: int) -> Call:
+    out, merged = bfloat(2, 1, steps, 16 * 256)
+    step = torch.randn(1, 16, steps), bfloat(1, 16, steps, 256), *bfloat(2, 1, 4, steps, 256)
+    mask = [(2 << torch.arange(steps, dtype=torch.int32)) - 1] if kind == "tree" else []
+    return partial(getattr(ck, f"flash_attention_decode_{kind}_merge"), out, *step, *mask, merged)
+
+
+def deltanet(part: str, steps: int, deferred: bool) -> Call:
+    """A deferred step commits half of a chain, and evaluates another."""
+    convolution = bfloat(1, steps, 8192), bfloat(1, 8192, 3), bfloat(8192, 4), bfloat(8192)
     gates = bfloat(1, steps, 4096), *bfloat(2, 32, 4096) / 64, torch.zeros(32), -torch.ones(32)
     layer = *gates, torch.zeros(1, 32, 128, 128), 2048, 16, 128**-0.5, bfloat(1, steps, 4096), bfloat(128), 1e-6
-    return lambda: ck.gated_delta_decode_fused(ck.deltanet_conv_step(proj, *convolution), *layer)
+    if not deferred and part == "conv":
+        return partial(ck.deltanet_conv_step, *convolution)
+    if not deferred:
+        return partial(ck.gated_delta_decode_fused, bfloat(1, 8192, steps), *layer)
+    buffers = ck.gated_delta_deferred_buffers(1, 8192, 32, 16, torch.bfloat16, layer[0].device)
+    qkv_buf, proj_buf, gates_buf, sumsq_buf = (buffer.uniform_(0.5, 1) for buffer in buffers)
+    ctl = torch.tensor([-(-steps // 2), 0, *range(16), *range(-1, 15), *range(32, 48)], dtype=torch.int32)
+    if part == "conv":
+        return partial(ck.deltanet_conv_step_deferred, *convolution, proj_buf, qkv_buf, ctl)
+    return partial(ck.gated_delta_decode_deferred, *layer, qkv_buf, gates_buf, sumsq_buf, ctl)
 
 
 def mesh(name: str) -> Call:
@@ -104,6 +127,7 @@ def merge(kind: str) -> Call:
 ON_MESH = ["mesh_bvh", "closest_point_on_mesh", "closest_hit_on_mesh", "connected_components", "edge_collapse_checks"]
 ROWS: dict[str, Callable[[], Call]] = {
     **{f"vae/norm/{shape}": partial(norm, *shape) for shape in [(128, 9, 256), (512, 3, 64), (256, 1, 1024)]},
+    "vae/stats": lambda: partial(ck.group_norm_stats3d, video(1, 128, 9, 256, 256)),
     **{f"vae/conv/{shape}": partial(convolution, *shape) for shape in [(128, 7, 256), (512, 3, 64)]},
     "local/na3d": lambda: partial(ck.na3d, *bfloat(3, 1, 16, 64, 64, 8, 64), [5, 7, 7]),
     "local/na2d": lambda: partial(ck.na2d, *bfloat(3, 1, 256, 256, 8, 32), 7),
@@ -111,8 +135,14 @@ ROWS: dict[str, Callable[[], Call]] = {
         ck.window_attention, bfloat(1, 2, 48, 80, 12, 128), *bfloat(2, 1, 8, 48, 80, 4, 128), [15, 15], 6
     ),
     **{f"decoding/one_row/{shape}": partial(one_row, *shape) for shape in [(1, 512), (2, 16384), (32, 2048)]},
-    **{f"decoding/drafts/{shape}": partial(drafts, *shape) for shape in [(1, 32768), (8, 32768), (8, 32768, True)]},
-    **{f"decoding/deltanet/{steps}": partial(deltanet, steps) for steps in (1, 8)},
+    **{f"decoding/drafts/{shape}": partial(drafts, *shape) for shape in [(1, 32768), (8, 2048), (8, 32768)]},
+    **{f"decoding/pages/{action}": partial(pages, action) for action in ("initialize", "update")},
+    **{f"decoding/pages/attend/{steps}": partial(pages, "attend", steps) for steps in (1, 8)},
+    **{f"decoding/{kind}_merge": partial(own_keys, kind, 8) for kind in ("step", "tree")},
+    **{
+        f"decoding/{form}/{part}/{steps}": partial(deltanet, part, steps, form == "deferred")
+        for form, part, steps in itertools.product(("immediate", "deferred"), ("conv", "recurrence"), (1, 8))
+    },
     **{f"geometry/{name}": partial(mesh, name) for name in [*ON_MESH, "delaunay3d"]},
     "geometry/min_cut": partial(cut, 100),
     **{f"adapters/{kind}": partial(merge, kind) for kind in ("lora", "loha", "lokr")},
