@@ -65,7 +65,7 @@ def pages(action: str, steps: int = 8, length: int = 32768) -> Call:
 
 
 def own_keys(kind: str, steps: int) -> Call:
-    out, merged = bfloat(2, 1, steps, 16 * 256)
+    out, merged = (bfloat(1, steps, 16 * 256) for _ in range(2))
     step = torch.randn(1, 16, steps), bfloat(1, 16, steps, 256), *bfloat(2, 1, 4, steps, 256)
     mask = [(2 << torch.arange(steps, dtype=torch.int32)) - 1] if kind == "tree" else []
     return partial(getattr(ck, f"flash_attention_decode_{kind}_merge"), out, *step, *mask, merged)

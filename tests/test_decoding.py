@@ -103,6 +103,8 @@ def test_a_merge_adds_the_steps_own_keys(ops, cached, rows):
         assert error(merged, by_row(dense(q, k, v, attn_mask=F.pad(visible, (cached, 0), value=True)))) < 1e-5
         in_place = before[0].clone()
         assert torch.equal(merge(in_place, before[1], *own, *mask, in_place), merged)
+        over_q = q.clone()
+        assert torch.equal(merge(*before, over_q, *own[1:], *mask, over_q.view(merged.shape)), merged)
 
 
 def test_the_int8_cache_grows_through_a_ring_and_rolls_back(ops):
@@ -365,7 +367,8 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
         "lengths": one,
         "causal": True,
     }
-    results = {"earlier": ones(2, 1, 512), "earlier_lse": ones(2, 2, 1), "out": ones(2, 1, 512), "lse": ones(2, 2, 1)}
+    results = {"out": ones(2, 1, 512), "lse": ones(2, 2, 1)}
+    step = {"q": ones(2, 2, 1, 256), **dict.fromkeys("kv", ones(2, 1, 1, 256)), "mask": one[:1]}
     conv = {"proj": ones(2, 3, 7), "conv_state": ones(2, 7, 1), "conv_w": ones(7, 2), "conv_b": ones(7)}
     layer = {
         "x": ones(2, 3, 5),
@@ -379,7 +382,11 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
     layer |= dict.fromkeys(["raw", "out"], layer["z"])
     deferred, immediate = {"ctl": ctl, "qkv_buf": ones(2, 2, 7, 16)}, {"ctl": None, "mixed": ones(2, 7, 3)}
     for binding, arguments in [
-        ("attend_in_parts", {**parts, "q": ones(2, 2, 1, 256), **cache, "mask": None}),
+        ("attend_in_parts", {**parts, "q": ones(2, 2, 1, 256), **cache}),
+        (
+            "merge_own_keys",
+            {**step, "earlier": results["out"], "earlier_lse": results["lse"], "merged": ones(2, 1, 512)},
+        ),
         ("join_parts", {**parts, **results}),
         (
             "quantize_pages",

@@ -21,6 +21,19 @@ CK_DEVICE void copy_async(uint32_t target, const void* source, bool exists = tru
 #endif
 }
 
+// The same for data that is read once: it leaves the L2 cache first, and so spares what else is there.
+CK_DEVICE void stream_async(uint32_t target, const void* source, bool exists) {
+#if CK_CUDA_ARCH >= 800
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
+               "r"(exists ? 16 : 0), "l"(policy)
+               : "memory");
+#else
+  copy_async(target, source, exists);
+#endif
+}
+
 CK_DEVICE void commit_copies() {
 #if CK_CUDA_ARCH >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

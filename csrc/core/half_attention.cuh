@@ -1,4 +1,4 @@
-// The online softmax of 16 queries to a warp, in float16 or bfloat16 on mma.sync.
+// The online softmax of 16 or 32 queries to a warp, in float16 or bfloat16 on mma.sync.
 #pragma once
 
 #include "core/async_copy.cuh"
@@ -8,72 +8,61 @@
 
 namespace ck {
 
-// In shared memory. Two of these fit into the 48 KB that a kernel gets without asking.
+// In shared memory, and at most 17 KB.
 template <int kDim>
 struct KeyChunk {
   // The padding spreads the rows of a tile over all banks.
-  static constexpr int kRun = 8, kKeys = kDim > 64 ? 4096 / kDim : 64, kPitch = kDim + kRun;
+  static constexpr int kRun = 8, kKeys = kDim > 128 ? 16 : 32, kPitch = kDim + kRun;
 
   __align__(16) uint16_t keys[kKeys][kPitch], values[kKeys][kPitch];
 };
 
-// A lane's share of its warp's rows, laid out as core/mma.cuh says: two channels of each run of 8, for two rows.
+// A lane's share of its warp's rows, laid out as core/mma.cuh says: two channels of each run of 8, for kOwn rows.
 // The warp sums kWidth of the values' channels.
-template <class T, int kDim, int kWidth = kDim>
+template <class T, int kDim, int kWidth = kDim, int kOwn = 2>
 struct HalfRows {
-  static constexpr int kSumRuns = kWidth / KeyChunk<kDim>::kRun;
-  static constexpr int kRun = KeyChunk<kDim>::kRun, kRuns = kDim / kRun, kTiles = KeyChunk<kDim>::kKeys / 8;
+  static constexpr int kRun = KeyChunk<kDim>::kRun, kRuns = kDim / kRun, kSumRuns = kWidth / kRun;
+  static constexpr int kTiles = KeyChunk<kDim>::kKeys / 8, kBlocks = kOwn / 2;
 
-  uint32_t queries[kRuns / 2][4];
-  float sums[kSumRuns][4] = {}, peak[2] = {-FLT_MAX, -FLT_MAX}, total[2] = {};
+  uint32_t queries[kBlocks][kRuns / 2][4];
+  float sums[kBlocks][kSumRuns][4] = {}, peak[kOwn], total[kOwn] = {};
 
-  static CK_DEVICE int row(int half) { return threadIdx.x % kWarp / 4 + 8 * half; }
-  static CK_DEVICE int channel(int run) { return run * kRun + threadIdx.x % 4 * 2; }
-
-  CK_DEVICE uint32_t& query(int half, int run) { return queries[run / 2][run % 2 * 2 + half]; }
-
-  // Zeros where `source` is null, and past the channels.
-  CK_DEVICE void load_query(int half, const uint16_t* source, int channels) {
+  CK_DEVICE HalfRows() {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      query(half, run) = source && run * kRun < channels ? Pack<uint16_t, 2>::load(source + channel(run)).words[0] : 0;
+    for (int own = 0; own < kOwn; ++own) peak[own] = -FLT_MAX;
   }
 
-  // `sees(half, tile, second)` is about this lane's first or second key in a tile of 8.
+  // Among the warp's rows. A lane's own are neighbours.
+  static CK_DEVICE int row(int own) { return threadIdx.x % kWarp / 4 * kOwn + own; }
+  static CK_DEVICE int channel(int run) { return run * kRun + threadIdx.x % 4 * 2; }
+
+  CK_DEVICE uint32_t& query(int own, int run) { return queries[own / 2][run / 2][run % 2 * 2 + own % 2]; }
+  CK_DEVICE float& sum(int own, int run, int second) { return sums[own / 2][run][own % 2 * 2 + second]; }
+
+  // Zeros where `source` is null, and past the channels.
+  CK_DEVICE void load_query(int own, const uint16_t* source, int channels) {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+      query(own, run) = source && run * kRun < channels ? Pack<uint16_t, 2>::load(source + channel(run)).words[0] : 0;
+  }
+
+  // `sees(own, tile, second)` is about this lane's first or second key in a tile of 8.
   template <class Sees>
   CK_DEVICE void meet(const KeyChunk<kDim>& chunk, float scale, Sees sees, int first_channel = 0) {
-    const int lane = threadIdx.x % kWarp;
-    float scores[kTiles][4] = {};
-    uint32_t right[4];
+    Scores scores = {};
+    multiply_keys(chunk, scores);
 #pragma unroll
-    for (int step = 0; step < kDim / 16; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; tile += 2) {
-        load_tiles(right,
-                   shared_address(&chunk.keys[8 * tile + lane / 16 * 8 + lane % 8][16 * step + lane / 8 % 2 * 8]));
-        multiply_add(T{}, scores[tile], queries[step], right[0], right[1]);
-        multiply_add(T{}, scores[tile + 1], queries[step], right[2], right[3]);
-      }
+    for (int i = 0; i < 2 * kTiles * kOwn; ++i) {
+      const int own = i % kOwn, key = i / kOwn;
+      scores.at(own, key) = sees(own, key / 2, key % 2) ? scores.at(own, key) * scale : -INFINITY;
     }
+    follow_peaks(scores);
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) {
-      float& score = scores[i / 4][i % 4];
-      score = sees(i % 4 / 2, i / 4, i % 2) ? score * scale : -INFINITY;
+    for (int i = 0; i < 2 * kTiles * kOwn; ++i) {
+      float& score = scores.at(i % kOwn, i / kOwn);
+      total[i % kOwn] += score = power_of_two(score - peak[i % kOwn]);
     }
-    weigh(scores);
-#pragma unroll
-    for (int tile = 0; tile < kTiles; tile += 2) {
-      const float (&low)[4] = scores[tile], (&high)[4] = scores[tile + 1];
-      const uint32_t weights[4] = {Format<T>::encode(low[0], low[1]), Format<T>::encode(low[2], low[3]),
-                                   Format<T>::encode(high[0], high[1]), Format<T>::encode(high[2], high[3])};
-#pragma unroll
-      for (int run = 0; run < kSumRuns; run += 2) {
-        const uint16_t* const values = chunk.values[8 * tile + lane % 16] + first_channel;
-        load_tiles_transposed(right, shared_address(values + (run + lane / 16) * kRun));
-        multiply_add(T{}, sums[run], weights, right[0], right[1]);
-        multiply_add(T{}, sums[run + 1], weights, right[2], right[3]);
-      }
-    }
+    add_values(chunk, scores, first_channel);
   }
 
   // Over the four lanes that share a row.
@@ -83,23 +72,76 @@ struct HalfRows {
   }
 
  private:
-  // Turns scores into weights.
-  CK_DEVICE void weigh(float (&scores)[kTiles][4]) {
+  // A weight may reach 2 to this power, so that most chunks leave the peaks as they are, and the sums with them.
+  static constexpr float kHeadroom = 8;
+
+  struct Scores {
+    float tiles[kBlocks][kTiles][4];
+
+    CK_DEVICE float& at(int own, int key) { return tiles[own / 2][key / 2][own % 2 * 2 + key % 2]; }
+  };
+
+  CK_DEVICE void multiply_keys(const KeyChunk<kDim>& chunk, Scores& scores) const {
+    const int lane = threadIdx.x % kWarp;
+    const uint32_t first = shared_address(&chunk.keys[lane / 16 * 8 + lane % 8][lane / 8 % 2 * kRun]);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float raised = peak[half];
+    for (int step = 0; step < kDim / 16; ++step) {
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) raised = fmaxf(raised, scores[i / 2][2 * half + i % 2]);
+      for (int tile = 0; tile < kTiles; tile += 2) {
+        uint32_t right[4];
+        load_tiles(right, first + 8 * tile * sizeof(chunk.keys[0]) + 32 * step);
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          multiply_add(T{}, scores.tiles[block][tile], queries[block][step], right[0], right[1]);
+          multiply_add(T{}, scores.tiles[block][tile + 1], queries[block][step], right[2], right[3]);
+        }
+      }
+    }
+  }
+
+  CK_DEVICE void follow_peaks(Scores& scores) {
+    float highest[kOwn];
+    bool outgrows = false;
+#pragma unroll
+    for (int own = 0; own < kOwn; ++own) {
+      highest[own] = scores.at(own, 0);
+#pragma unroll
+      for (int key = 1; key < 2 * kTiles; ++key) highest[own] = fmaxf(highest[own], scores.at(own, key));
+      outgrows |= highest[own] - peak[own] > kHeadroom;
+    }
+    if (!any_lane(outgrows)) return;
+#pragma unroll
+    for (int own = 0; own < kOwn; ++own) {
+      float raised = fmaxf(peak[own], highest[own]);
       raised = fmaxf(raised, shuffle_xor(raised, 1));
       raised = fmaxf(raised, shuffle_xor(raised, 2));
-      const float factor = power_of_two(peak[half] - raised);
-      peak[half] = raised, total[half] *= factor;
+      const float factor = power_of_two(peak[own] - raised);
+      peak[own] = raised, total[own] *= factor;
 #pragma unroll
-      for (int i = 0; i < 2 * kSumRuns; ++i) sums[i / 2][2 * half + i % 2] *= factor;
+      for (int i = 0; i < 2 * kSumRuns; ++i) sum(own, i / 2, i % 2) *= factor;
+    }
+  }
+
+  CK_DEVICE void add_values(const KeyChunk<kDim>& chunk, const Scores& weights, int first_channel) {
+    const int lane = threadIdx.x % kWarp;
+    const uint32_t first = shared_address(&chunk.values[lane % 16][first_channel + lane / 16 * kRun]);
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        total[half] += score = power_of_two(score - raised);
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      uint32_t left[kBlocks][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kBlocks; ++i) {
+        const float (&four)[4] = weights.tiles[i / 4][tile + i % 4 / 2];
+        left[i / 4][i % 4] = Format<T>::encode(four[i % 2 * 2], four[i % 2 * 2 + 1]);
+      }
+#pragma unroll
+      for (int run = 0; run < kSumRuns; run += 2) {
+        uint32_t right[4];
+        load_tiles_transposed(right, first + 8 * tile * sizeof(chunk.values[0]) + 16 * run);
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          multiply_add(T{}, sums[block][run], left[block], right[0], right[1]);
+          multiply_add(T{}, sums[block][run + 1], left[block], right[2], right[3]);
+        }
       }
     }
   }

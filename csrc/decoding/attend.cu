@@ -9,7 +9,6 @@ namespace {
 constexpr int kThreads = 128, kRows = 4, kRun = Heads::kRun, kLeastLanes = 4;
 
 struct Params : Problem {
-  const uint32_t* mask;
   int lanes;
 };
 
@@ -23,31 +22,15 @@ CK_DEVICE Floats<kRun> decode(const Pack<T, kRun>& pack, const Grid& grid) {
 }
 
 // One row's softmax over the keys that a group of lanes has met.
-struct Row {
-  Floats<kRun> query = {}, sums = {};
-  float peak = -FLT_MAX, total = 0;
+struct Row : Weighted {
+  Floats<kRun> query = {};
   int end = 0;
-  uint32_t mask = 0;
-
-  CK_DEVICE bool sees(int slot) const { return slot < end && mask >> slot % 32 & 1; }
 
   CK_DEVICE float score(const Floats<kRun>& key, int lanes) const {
     float sum = 0;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) sum = fmaf(query[j], key[j], sum);
     return reduce_lanes(sum, lanes, Sum{});
-  }
-
-  CK_DEVICE void raise_peak(float to) {
-    const float factor = power_of_two(peak - to);
-    sums = make_floats<kRun>([&](int j) { return sums[j] * factor; });
-    total *= factor, peak = to;
-  }
-
-  CK_DEVICE void add(float score, const Floats<kRun>& value) {
-    const float weight = power_of_two(score - peak);
-    sums = make_floats<kRun>([&](int j) { return fmaf(weight, value[j], sums[j]); });
-    total += weight;
   }
 };
 
@@ -95,22 +78,22 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const Params params) {
   const bool has_channels = channel < channels;
   const Share share(params, tile, 1);
 
-  Row rows[kRows], any_row;
+  Row rows[kRows];
+  int end = 0;
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     if (r >= share.rows) continue;
     if (has_channels)
       rows[r].query = AnyFloats{params.q.data, params.q_dtype}.load<kRun>(share.query_offset(r) + channel);
     rows[r].end = share.end_for(r);
-    rows[r].mask = params.mask ? params.mask[share.step(r)] : ~0u;
-    any_row.end = max(any_row.end, rows[r].end), any_row.mask |= rows[r].mask;
+    end = max(end, rows[r].end);
   }
 
   const T* const keys = share.first_slot<T>(params.k) + channel;
   const T* const values = share.first_slot<T>(params.v) + channel;
   Grid key_grid = {}, value_grid = {};
 #pragma unroll 1
-  for (int start = share.begin; start < any_row.end; start += tile) {
+  for (int start = share.begin; start < end; start += tile) {
     if (std::is_same_v<T, int8_t> && has_channels && (start == share.begin || start % kPageRows == 0)) {
       key_grid = Grid::load(share.grid(params.k_grids, start) + channel, channels);
       value_grid = Grid::load(share.grid(params.v_grids, start) + channel, channels);
@@ -121,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const Params params) {
     for (int i = 0; i < kKeys; ++i) {
       // An unused slot may hold NaN, which a weight of zero would not remove.
       const int slot = first + i * groups;
-      if (!has_channels || !any_row.sees(slot)) continue;
+      if (!has_channels || slot >= end) continue;
       key[i] = Pack<T, kRun>::load(keys + slot * params.k.row_stride);
       value[i] = Pack<T, kRun>::load(values + slot * params.v.row_stride);
     }
@@ -132,7 +115,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(const Params params) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         const float score = rows[r].score(decoded, params.lanes) * params.scale;
-        scores[r][i] = rows[r].sees(first + i * groups) ? score : -INFINITY;
+        scores[r][i] = first + i * groups < rows[r].end ? score : -INFINITY;
       }
     }
 #pragma unroll
@@ -165,13 +148,8 @@ struct Launch {
 };
 
 void attend_in_parts(Call& call) {
-  Params params = {Problem::read(call, [](const auto&...) {}), nullptr, 0};
+  Params params = {Problem::read(call, [](const auto&...) {}), 0};
   params.set_block_rows(kRows);
-  if (!call.skip_none()) {
-    params.mask = read_packed(call, "mask", DType::kInt32, {params.parts.steps})
-                      .require(params.capacity <= 32, "has bits for 32 slots only")
-                      .as<uint32_t>();
-  }
   const int runs = params.parts.channels / kRun;
   params.lanes = static_cast<int>(next_power_of_two(runs < kLeastLanes ? kLeastLanes : runs));
   call.run(Launch{params});

@@ -1,4 +1,6 @@
-// DeltaNet's short convolution, immediate or deferred. A thread has one channel of one batch item.
+// DeltaNet's short convolution, immediate or deferred. A thread has one channel of one token.
+#include <algorithm>
+
 #include "core/exponential.cuh"
 #include "core/integer.h"
 #include "decoding/control.cuh"
@@ -6,7 +8,7 @@
 namespace ck::decoding {
 namespace {
 
-constexpr int kThreads = 64;
+constexpr int kMaxTokens = 8, kTapsAtOnce = 4;
 
 struct Params {
   Control control;
@@ -15,40 +17,71 @@ struct Params {
   int steps, channels, kept;
 };
 
-__global__ void __launch_bounds__(kThreads, 1) convolve_kernel(const Params params) {
-  const int64_t item = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (item >= params.count) return;
-  const Control& control = params.control;
-  const int steps = params.steps, kept = params.kept, half = control.own_half(), pending = control.pending();
-  const int64_t batch = item / params.channels, channel = item % params.channels, state = item * kept;
-  const auto input = [&](int row) {
-    return row < 0 ? params.state.at(state + kept + row)
-                   : params.proj.at((batch * steps + row) * params.channels + channel);
-  };
-  const auto buffered = [&](int in_half, int row) {
-    return in_half * params.count * kSlots + (batch * kSlots + row) * params.channels + channel;
-  };
+struct Channel {
+  const Params& params;
+  int64_t item, batch, channel;
+  int half, pending;
 
-#pragma unroll 1
-  for (int i = 0; i < kept && pending; ++i) {
-    const int row = i + pending - kept;
-    params.state.set(state + i, row < 0 ? input(row) : params.proj_buf.at(buffered(1 - half, control.accepted(row))));
+  CK_DEVICE int64_t buffered(int in_half, int row) const {
+    return in_half * params.count * kSlots + (batch * kSlots + row) * params.channels + channel;
   }
+
+  // Rows count from 0. Back from -1 come the accepted rows of the step before, and then those of the state.
+  CK_DEVICE AnyFloats source(int row) const {
+    return row >= 0 ? params.proj : row + pending >= 0 ? params.proj_buf : params.state;
+  }
+  CK_DEVICE int64_t offset(int row) const {
+    if (row >= 0) return (batch * params.steps + row) * params.channels + channel;
+    return row + pending >= 0 ? buffered(1 - half, params.control.accepted(row + pending))
+                              : (item + 1) * params.kept + row + pending;
+  }
+  CK_DEVICE float input(int row) const { return source(row).at(offset(row)); }
+
+  CK_DEVICE void convolve(int step) const {
+    const int kept = params.kept, steps = params.steps;
+    const uint32_t bias = params.bias.data ? params.bias.load_bits(channel) : 0;
+    float sum = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
-    float sum = params.bias.data ? params.bias.at(channel) : 0;
-#pragma unroll 1
-    for (int tap = kept, row = step; tap >= 0; --tap, row = control.before(row, steps)) {
-      const float x = input(row);
-      sum = fmaf(params.weight.at(channel * (kept + 1) + tap), x, sum);
-      if (params.snapshots.data && tap > 0 && step < steps - 1)
-        params.snapshots.set(step * params.count * kept + state + tap - 1, x);
+    for (int last = kept, row = step; last >= 0; last -= kTapsAtOnce) {
+      uint32_t inputs[kTapsAtOnce], weights[kTapsAtOnce];
+      int rows[kTapsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kTapsAtOnce; ++i) {
+        weights[i] = params.weight.load_bits(channel * (kept + 1) + max(last - i, 0));
+        inputs[i] = source(row).load_bits(offset(row)), rows[i] = row;
+        if (last - i > 0) row = params.control.before(row, steps);
+      }
+#pragma unroll
+      for (int i = 0; i < kTapsAtOnce; ++i) {
+        const float x = source(rows[i]).from_bits(inputs[i]);
+        if (i <= last) sum = fmaf(params.weight.from_bits(weights[i]), x, sum);
+        if (params.snapshots.data && i < last && step < steps - 1)
+          params.snapshots.set((step * params.count + item) * kept + last - i - 1, x);
+      }
     }
-    params.mixed.set((half * params.count + item) * (control.words ? kSlots : steps) + step, silu(sum));
-    if (control.words) params.proj_buf.set(buffered(half, step), input(step));
+    const bool is_deferred = params.control.words;
+    params.mixed.set((half * params.count + item) * (is_deferred ? kSlots : steps) + step,
+                     silu(sum + params.bias.from_bits(bias)));
+    if (is_deferred) params.proj_buf.set(buffered(half, step), input(step));
   }
+};
+
+__global__ void __launch_bounds__(kWarp* kMaxTokens) convolve_kernel(const Params params) {
+  const int64_t item = int64_t{blockIdx.x} * kWarp + threadIdx.x;
+  const bool exists = item < params.count;
+  const Control& control = params.control;
+  const Channel own = {params,           item, item / params.channels, item % params.channels, control.own_half(),
+                       control.pending()};
 #pragma unroll 1
-  for (int i = 0; i < kept && !control.words; ++i) params.state.set(state + i, input(i + steps - kept));
+  for (int step = threadIdx.y; exists && step < params.steps; step += blockDim.y) own.convolve(step);
+  // The state moves towards its start, so a turn reads nothing that an earlier one wrote.
+#pragma unroll 1
+  for (int first = 0; first < params.kept; first += blockDim.y) {
+    const int i = first + threadIdx.y;
+    const float x = exists && i < params.kept ? own.input(i - params.kept + (control.words ? 0 : params.steps)) : 0;
+    __syncthreads();
+    if (exists && i < params.kept) params.state.set(item * params.kept + i, x);
+  }
 }
 
 struct Launch {
@@ -56,7 +89,8 @@ struct Launch {
 
   Plan plan() const { return {"simt", "convolve"}; }
   void operator()(Stream stream) const {
-    if (params.count) launch(convolve_kernel, ceil_div(params.count, kThreads), kThreads, stream, params);
+    const dim3 threads(kWarp, std::min(std::max(params.steps, params.kept), kMaxTokens));
+    if (params.count) launch(convolve_kernel, ceil_div(params.count, kWarp), threads, stream, params);
   }
 };
 

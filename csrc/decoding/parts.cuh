@@ -16,9 +16,9 @@ struct Parts {
   int64_t batch;
 
   static Parts read(Call& call) {
-    const Tensor sums = read_with_rank(call, "sums", 5).dtype_is(DType::kFloat32).packed().aligned(8);
-    sums.require(sums.numel() > 0 && sums.columns() <= kMaxChannels,
-                 "must not be empty, nor have more than 256 channels");
+    const Tensor sums = read_with_rank(call, "sums", 5).dtype_is(DType::kFloat32).packed().aligned(kVectorBytes);
+    sums.require(sums.numel() > 0 && sums.columns() <= kMaxChannels && sums.columns() % 8 == 0,
+                 "must not be empty, and have up to 256 channels in runs of 8");
     const int64_t* const shape = sums.shape;
     return {sums.as<float>(),
             read_packed(call, "scales", DType::kFloat32, {shape[0], shape[1], shape[2], shape[3], 2})
@@ -47,6 +47,35 @@ struct Heads {
 
   CK_DEVICE int64_t offset(int batch, int head, int row) const {
     return batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};
+
+// A run of one row's softmax so far. Scores are in powers of two, and weights relative to the peak.
+struct Weighted {
+  static constexpr int kRun = Heads::kRun;
+
+  Floats<kRun> sums = {};
+  float peak = -FLT_MAX, total = 0;
+
+  CK_DEVICE void raise_peak(float to) {
+    const float factor = power_of_two(peak - to);
+    sums = make_floats<kRun>([&](int j) { return sums[j] * factor; });
+    total *= factor, peak = to;
+  }
+
+  // For a score up to the peak. `values` are the sums of a part if `count` is its total.
+  CK_DEVICE void add(float score, const Floats<kRun>& values, float count = 1) {
+    const float weight = power_of_two(score - peak);
+    sums = make_floats<kRun>([&](int j) { return fmaf(weight, values[j], sums[j]); });
+    total = fmaf(weight, count, total);
+  }
+
+  CK_DEVICE void meet(float score, const Floats<kRun>& values) { raise_peak(fmaxf(peak, score)), add(score, values); }
+
+  // Zeros for a row without keys.
+  CK_DEVICE Floats<kRun> mean() const {
+    const float factor = total == 0 ? 0 : __fdividef(1.0f, total);
+    return make_floats<kRun>([&](int j) { return sums[j] * factor; });
   }
 };
 

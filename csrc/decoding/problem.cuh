@@ -11,7 +11,7 @@ struct Problem {
   Heads q, k, v;
   DType q_dtype, cache_dtype;
   const float *k_grids, *v_grids;  // of an int8 cache: (batch, heads, pages, middle or step, channels)
-  Indices lengths;                 // none: all slots
+  Indices lengths;
   bool shares_length, causal;
   int kv_heads, capacity, rows_per_head, block_rows, row_tiles;
   float scale;
@@ -38,11 +38,9 @@ struct Problem {
           .as<float>();
     };
     problem.k_grids = read_grids("k_grids"), problem.v_grids = read_grids("v_grids");
-    if (!call.skip_none()) {
-      const Tensor lengths = call.tensor("lengths");
-      problem.shares_length = lengths.numel() == 1;
-      problem.lengths = Indices::of(problem.shares_length ? lengths : lengths.shape_is({parts.batch}));
-    }
+    const Tensor lengths = call.tensor("lengths");
+    problem.shares_length = lengths.numel() == 1;
+    problem.lengths = Indices::of(problem.shares_length ? lengths : lengths.shape_is({parts.batch}));
     problem.causal = call.flag("causal");
     problem.q_dtype = q.dtype, problem.cache_dtype = k.dtype;
     problem.kv_heads = static_cast<int>(heads), problem.capacity = static_cast<int>(capacity);
@@ -72,7 +70,7 @@ struct Share {
     first_row = next(problem.row_tiles) * problem.block_rows;
     head = next(problem.kv_heads), split = next(splits), batch = index;
     rows = min(problem.block_rows, problem.rows_per_head - first_row);
-    const int64_t given = problem.lengths.data ? problem.lengths[problem.shares_length ? 0 : batch] : problem.capacity;
+    const int64_t given = problem.lengths[problem.shares_length ? 0 : batch];
     length = static_cast<int>(min(max(given, int64_t{0}), int64_t{problem.capacity}));
     const int span = max(((length + tile - 1) / tile + splits - 1) / splits, least_tiles) * tile;
     begin = split * span, end = min(begin + span, length);

@@ -4,12 +4,14 @@
 #include "core/reduce.cuh"
 #include "core/scheduling.cuh"
 #include "decoding/control.cuh"
+#include "decoding/latency.cuh"
 
 namespace ck::decoding {
 namespace {
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarp;
 constexpr int kMaxDepth = 128, kSharers = 4, kOwn = kMaxDepth / kSharers, kColumnsPerWarp = kWarp / kSharers;
+constexpr int kRun = 8, kPerLane = kMaxDepth / kWarp;
 
 struct Params {
   Control control;
@@ -18,6 +20,7 @@ struct Params {
   int64_t batch, channels;
   int steps, hidden, heads, key_heads, depth, width;
   float scale, eps;
+  bool has_runs;  // x and the gates' weights can be read kRun at a time
 };
 
 // The accepted rows of the step before, then those of this step's program.
@@ -25,6 +28,7 @@ struct Token {
   __align__(16) float q[kMaxDepth], k[kMaxDepth];
   float decay, strength, overlap;
   int row;
+  bool keeps;
   int64_t mixed;  // the offset of its channel 0
 };
 
@@ -38,17 +42,41 @@ struct Head {
     return ((int64_t{batch} * params.steps + row) * params.heads + head) * params.width;
   }
 
+  CK_DEVICE int64_t first_value() const {
+    return int64_t{2} * params.key_heads * params.depth + int64_t{head} * params.width;
+  }
+
+  // In the order of need, and without waiting for the control words.
+  CK_DEVICE void prefetch_inputs() const {
+    prefetch(params.w_a, int64_t{head} * params.hidden, params.hidden);
+    prefetch(params.w_b, int64_t{head} * params.hidden, params.hidden);
+    prefetch(params.x, int64_t{batch} * params.steps * params.hidden, params.steps * params.hidden);
+    prefetch(params.dt_bias, head, 1), prefetch(params.g_decay, head, 1);
+    const int key_head = head / (params.heads / params.key_heads), size = params.depth * params.width;
+#pragma unroll 1
+    for (int half = 0; half < (params.control.words ? 2 : 1); ++half) {
+      const int64_t first = (half * params.batch + batch) * params.channels;
+      prefetch(params.mixed, (first + key_head * params.depth) * slots(), params.depth * slots());
+      prefetch(params.mixed, (first + (params.key_heads + key_head) * params.depth) * slots(), params.depth * slots());
+      prefetch(params.mixed, (first + first_value()) * slots(), params.width * slots());
+    }
+    prefetch({params.state, DType::kFloat32}, int64_t{blockIdx.x} * size, size);
+    prefetch(params.norm_weight, 0, params.width);
+  }
+
+  template <int N>
   CK_DEVICE void project(float2 (&partials)[kSlots][kWarps]) const {
 #pragma unroll 1
     for (int row = 0; row < params.steps; ++row) {
+      prefetch(params.z, result_row(row), params.width);
       float a = 0, b = 0;
-#pragma unroll 2
-      for (int i = threadIdx.x; i < params.hidden; i += kThreads) {
+#pragma unroll 1
+      for (int i = threadIdx.x * N; i < params.hidden; i += kThreads * N) {
         const int64_t own = int64_t{head} * params.hidden + i;
-        const uint32_t x = params.x.load_bits((int64_t{batch} * params.steps + row) * params.hidden + i);
-        const uint32_t w_a = params.w_a.load_bits(own), w_b = params.w_b.load_bits(own);
-        a = fmaf(params.x.from_bits(x), params.w_a.from_bits(w_a), a);
-        b = fmaf(params.x.from_bits(x), params.w_b.from_bits(w_b), b);
+        const Floats<N> x = params.x.load<N>((int64_t{batch} * params.steps + row) * params.hidden + i);
+        const Floats<N> w_a = params.w_a.load<N>(own), w_b = params.w_b.load<N>(own);
+#pragma unroll
+        for (int j = 0; j < N; ++j) a = fmaf(x[j], w_a[j], a), b = fmaf(x[j], w_b[j], b);
       }
       a = reduce_lanes(a, kWarp, Sum{}), b = reduce_lanes(b, kWarp, Sum{});
       if (threadIdx.x % kWarp == 0) partials[row][threadIdx.x / kWarp] = make_float2(a, b);
@@ -63,31 +91,35 @@ struct Head {
               group = params.heads / params.key_heads;
     const int row = is_current ? control.row(entry - pending, params.steps) : control.accepted(entry);
     const int64_t mixed = (half * params.batch + batch) * params.channels * slots() + row;
-    const auto load = [&](int key_head) {
-      return make_floats<kMaxDepth / kWarp>([&](int i) {
+    const auto request = [&](int key_head) {
+      return Requested<kPerLane>(params.mixed, [&](int i) {
         const int channel = i * kWarp + lane;
-        return channel < params.depth ? params.mixed.at(mixed + (int64_t{key_head} * params.depth + channel) * slots())
-                                      : 0.0f;
+        return channel < params.depth ? mixed + (int64_t{key_head} * params.depth + channel) * slots() : -1;
       });
     };
+    const auto stored_q = request(head / group), stored_k = request(params.key_heads + head / group);
+    const uint32_t dt_bias = params.dt_bias.load_bits(head), g_decay = params.g_decay.load_bits(head);
+    const int64_t gates = 2 * (buffer_row(half, row) * params.heads + head);
+    const float2 earlier =
+        is_current ? make_float2(0, 0) : make_float2(params.gates_buf[gates], params.gates_buf[gates + 1]);
     const auto dot = [](const auto& a, const auto& b) {
       return reduce_lanes(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3], kWarp, Sum{});
     };
-    const auto q = load(head / group), k = load(params.key_heads + head / group);
+    const auto q = stored_q.floats(), k = stored_k.floats();
     const float q_squared = dot(q, q), k_squared = dot(k, k), overlap = dot(q, k);
     const float q_factor = params.scale * rsqrtf(fmaxf(q_squared, 1e-24f)), k_factor = rsqrtf(fmaxf(k_squared, 1e-24f));
 #pragma unroll
-    for (int i = 0; i < kMaxDepth / kWarp; ++i)
+    for (int i = 0; i < kPerLane; ++i)
       token.q[i * kWarp + lane] = q[i] * q_factor, token.k[i * kWarp + lane] = k[i] * k_factor;
     const float2 partial = is_current && lane < kWarps ? partials[row][lane] : make_float2(0, 0);
-    const float a = reduce_lanes(partial.x, kWarp, Sum{}) + params.dt_bias.at(head),
+    const float a = reduce_lanes(partial.x, kWarp, Sum{}) + params.dt_bias.from_bits(dt_bias),
                 b = reduce_lanes(partial.y, kWarp, Sum{});
     if (lane) return;
 
     token.row = row, token.mixed = mixed, token.overlap = overlap * q_factor * k_factor;
-    const int64_t gates = 2 * (buffer_row(half, row) * params.heads + head);
-    token.decay = is_current ? expf(params.g_decay.at(head) * (a > 20 ? a : log1pf(expf(a)))) : params.gates_buf[gates];
-    token.strength = is_current ? sigmoid(b) : params.gates_buf[gates + 1];
+    token.keeps = !is_current || control.keeps(entry - pending);
+    token.decay = is_current ? expf(params.g_decay.from_bits(g_decay) * (a > 20 ? a : log1pf(expf(a)))) : earlier.x;
+    token.strength = is_current ? sigmoid(b) : earlier.y;
     if (!is_current || !control.words) return;
     params.gates_buf[gates] = token.decay, params.gates_buf[gates + 1] = token.strength;
     if (head % group) return;
@@ -105,8 +137,7 @@ struct Head {
 #pragma unroll 1
     for (int entry = 0; entry <= last_entry; ++entry) {
       const Token& token = tokens[entry];
-      const int64_t channel = int64_t{2} * params.key_heads * params.depth + int64_t{head} * params.width + column;
-      const float v = own_depth ? params.mixed.at(token.mixed + channel * slots()) : 0;
+      const uint32_t v = own_depth ? params.mixed.load_bits(token.mixed + (first_value() + column) * slots()) : 0;
       float recalled = 0, read = 0;
 #pragma unroll
       for (int i = 0; i < kOwn; i += 4) {
@@ -119,10 +150,10 @@ struct Head {
       for (int distance = kColumnsPerWarp; distance < kWarp; distance *= 2)
         recalled += shuffle_xor(recalled, distance), read += shuffle_xor(read, distance);
       // The output follows from the old state, so a draft that is not kept needs no copy of it.
-      const float decay = token.decay, update = token.strength * (v - decay * recalled);
+      const float decay = token.decay, update = token.strength * (params.mixed.from_bits(v) - decay * recalled);
       if (entry >= pending && own_depth && first == 0)
         params.raw[result_row(token.row) + column] = fmaf(token.overlap, update, decay * read);
-      if (entry < pending || params.control.keeps(entry - pending)) {
+      if (token.keeps) {
         state = make_floats<kOwn>([&](int i) { return fmaf(token.k[depth_of(i)], update, decay * state[i]); });
       }
       const bool commits = entry == (params.control.words ? pending - 1 : last_entry);
@@ -142,15 +173,34 @@ struct Head {
 #pragma unroll 1
     for (int entry = pending; entry < pending + params.steps; ++entry) is_named |= tokens[entry].row == row;
     const int64_t first = result_row(row);
-    const auto raw = [&](int column) { return is_named ? params.raw[first + column] : 0.0f; };
+    const int lane = threadIdx.x % kWarp;
+    const auto request = [&](const AnyFloats& source, int64_t origin, int start, int end) {
+      return Requested<kPerLane>(source, [&](int i) {
+        const int column = start + i * kWarp + lane;
+        return column < end ? origin + column : -1;
+      });
+    };
+    const AnyFloats raw = {params.raw, DType::kFloat32};
+    const int named_width = is_named ? params.width : 0;
     float squares = 0;
 #pragma unroll 1
-    for (int column = threadIdx.x % kWarp; column < params.width; column += kWarp) squares += raw(column) * raw(column);
+    for (int start = 0; start < params.width; start += kPerLane * kWarp) {
+      const auto x = request(raw, first, start, named_width).floats();
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) squares = fmaf(x[i], x[i], squares);
+    }
     const float factor = rsqrtf(reduce_lanes(squares, kWarp, Sum{}) / params.width + params.eps);
 #pragma unroll 1
-    for (int column = threadIdx.x % kWarp; column < params.width; column += kWarp) {
-      params.out.set(first + column,
-                     raw(column) * factor * params.norm_weight.at(column) * silu(params.z.at(first + column)));
+    for (int start = 0; start < params.width; start += kPerLane * kWarp) {
+      const auto stored_z = request(params.z, first, start, params.width);
+      const auto stored_weight = request(params.norm_weight, 0, start, params.width);
+      const auto x = request(raw, first, start, named_width).floats(), z = stored_z.floats(),
+                 weight = stored_weight.floats();
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        const int column = start + i * kWarp + lane;
+        if (column < params.width) params.out.set(first + column, x[i] * factor * weight[i] * silu(z[i]));
+      }
     }
   }
 };
@@ -160,7 +210,8 @@ __global__ void __launch_bounds__(kThreads) recurrence_kernel(const Params param
   __shared__ float2 partials[kSlots][kWarps];
   const int warp = threadIdx.x / kWarp, index = blockIdx.x;
   const Head head = {params, index / params.heads, index % params.heads, params.control.pending()};
-  head.project(partials);
+  head.prefetch_inputs();
+  params.has_runs ? head.project<kRun>(partials) : head.project<1>(partials);
   __syncthreads();
 #pragma unroll 1
   for (int entry = warp; entry < head.pending + params.steps; entry += kWarps)
@@ -189,7 +240,8 @@ void run_recurrence(Call& call) {
                state = read_with_rank(call, "state", 4).dtype_is(DType::kFloat32).packed();
   const int64_t batch = x.extent(2), steps = x.extent(1), heads = state.extent(2), depth = state.extent(1),
                 width = state.columns();
-  x.require(steps >= 1 && steps <= kSlots, "must have from 1 to 16 tokens");
+  x.require(steps >= 1 && steps <= kSlots && x.columns() <= 1 << 24,
+            "must have from 1 to 16 tokens of up to 2^24 channels");
   state.shape_is({batch, heads, depth, width})
       .require(heads > 0 && depth > 0 && depth <= kMaxDepth && width <= 1 << 16,
                "must have heads of 1 to 128 rows and up to 2^16 columns");
@@ -221,6 +273,11 @@ void run_recurrence(Call& call) {
   params.steps = static_cast<int>(steps), params.hidden = static_cast<int>(x.columns());
   params.heads = static_cast<int>(heads), params.key_heads = static_cast<int>(key_heads);
   params.depth = static_cast<int>(depth), params.width = static_cast<int>(width);
+  const auto is_aligned = [](const AnyFloats& floats) {
+    return reinterpret_cast<uintptr_t>(floats.data) % kVectorBytes == 0;
+  };
+  params.has_runs =
+      params.hidden % kRun == 0 && is_aligned(params.x) && is_aligned(params.w_a) && is_aligned(params.w_b);
   call.run(Launch{params});
 }
 

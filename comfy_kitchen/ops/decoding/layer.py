@@ -18,7 +18,7 @@ from comfy_kitchen.runtime.rules import require_epsilon
 
 FLOAT32 = (torch.float32,)
 # As in csrc/decoding/.
-SLOTS, MAX_KEY_WIDTH, MAX_VALUE_WIDTH = 16, 128, 2**16
+SLOTS, MAX_KEY_WIDTH, MAX_VALUE_WIDTH, MAX_HIDDEN = 16, 128, 2**16, 2**24
 
 CONVOLUTION_SCHEMA = "Tensor proj, Tensor(a!) conv_state, Tensor conv_w, Tensor? conv_b"
 LAYER_SCHEMA = (
@@ -29,8 +29,8 @@ LAYER_SCHEMA = (
 
 def recurrence_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
     x, state = kwargs.get("x"), kwargs.get("state")
-    if x is not None and x.shape[1] > SLOTS:
-        return ValidationResult.fail("x", f"the kernel takes at most {SLOTS} tokens")
+    if x is not None and (x.shape[1] > SLOTS or x.shape[2] > MAX_HIDDEN):
+        return ValidationResult.fail("x", f"the kernel takes at most {SLOTS} tokens of 2^24 channels")
     if state is not None and (not state.numel() or state.shape[2] > MAX_KEY_WIDTH or state.shape[3] > MAX_VALUE_WIDTH):
         return ValidationResult.fail("state", f"the kernel takes keys of 1 to {MAX_KEY_WIDTH} channels")
     return ValidationResult.ok()

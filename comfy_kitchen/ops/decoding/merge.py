@@ -11,8 +11,8 @@ from torch import Tensor
 from comfy_kitchen.ops.decoding import split
 from comfy_kitchen.ops.decoding.attention import check_heads
 from comfy_kitchen.ops.decoding.partial import Partial
+from comfy_kitchen.ops.matrices import aligned, with_aligned_rows
 from comfy_kitchen.ops.operands import Operands
-from comfy_kitchen.ops.rows import packed_targets
 from comfy_kitchen.runtime.op import Op
 
 _MASK_BITS = 32
@@ -66,10 +66,15 @@ def _eager(out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tens
 def _native(
     kernels: Any, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, merged: Tensor
 ) -> None:
-    parts = split.attend_in_parts(kernels, q, k, v, None, mask is None, mask)
-    earlier = [x.clone() if x is not merged and torch._C._overlaps(x, merged) else x for x in (out, lse)]
-    with packed_targets(merged) as (target,):
-        kernels.join_parts(*parts, *(x.contiguous() for x in earlier), target, None)
+    def apart(x: Tensor) -> Tensor:
+        return x.clone() if torch._C._overlaps(x, merged) else x
+
+    target = aligned(merged)
+    step = (with_aligned_rows(apart(x)) for x in (q, k, v))
+    earlier = target if out is merged else aligned(apart(out)), apart(lse).contiguous()
+    kernels.merge_own_keys(*step, None if mask is None else apart(mask).contiguous(), *earlier, target)
+    if target is not merged:
+        merged.copy_(target)
 
 
 def _without_mask(function: Any, *arguments: Any) -> None:

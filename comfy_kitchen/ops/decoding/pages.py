@@ -107,7 +107,7 @@ def _update(kernels: Any, key: Tensor, value: Tensor, length: Tensor, initialize
 def _attend(kernels: Any, query: Tensor, length: Tensor, *cache: Tensor) -> tuple[Tensor, Tensor]:
     keys, values = (codes.flatten(2, 3) for codes in cache[::2])
     if kernels is not None:
-        return split.attend(kernels, query, keys, values, length, grids=cache[1::2])
+        return split.attend(kernels, query, keys, values, length, grids=(cache[1], cache[3]))
 
     def read(slots: slice) -> tuple[Tensor, Tensor]:
         pages = slice(slots.start // PAGE_ROWS, slots.stop // PAGE_ROWS)

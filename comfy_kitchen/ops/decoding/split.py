@@ -13,10 +13,10 @@ from comfy_kitchen.ops.matrices import with_aligned_rows
 from comfy_kitchen.runtime import devices
 
 # As in csrc/decoding/.
-MAX_CHANNELS, _MAX_SLOTS, _MASK_BITS = 256, 2**29, 32
-# Whole waves, whether the registers allow two blocks at a time or three.
-_BLOCKS_PER_MULTIPROCESSOR = 6
-_LEAST_SLOTS, _MAX_SPLITS = 128, 128
+MAX_CHANNELS, _MAX_SLOTS = 256, 2**29
+# One wave, which the registers and shared memory of every card hold at once.
+_BLOCKS_PER_MULTIPROCESSOR = 2
+_LEAST_SLOTS, _MAX_SPLITS = 32, 128
 # A part's sums take as many bytes for a row as the cache for a slot, and should stay the lesser share.
 _SLOTS_PER_ROW = 4
 
@@ -34,8 +34,7 @@ def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
 
 
 def _suits_tensor_cores(card: devices.Card, q: Tensor, k: Tensor) -> bool:
-    """Not for a step's own few keys, which may come with a mask."""
-    if card.tier == "simt" or k.shape[2] <= _MASK_BITS:
+    if card.tier == "simt":
         return False
     return card.is_ampere_or_later if q.dtype == torch.bfloat16 else q.dtype == k.dtype == torch.float16
 
@@ -44,17 +43,20 @@ def _rows_per_block(multiplies: bool, channels: int) -> int:
     return (64 if channels <= 128 else 32) if multiplies else 4
 
 
-def attend_in_parts(
+def new_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    batch, heads, steps, channels = q.shape
+    return q.new_empty(batch, steps, heads * channels), q.new_empty(batch, heads, steps, dtype=torch.float32)
+
+
+def attend(
     kernels: Any,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    lengths: Tensor | None,
+    lengths: Tensor,
     causal: bool = False,
-    mask: Tensor | None = None,
     grids: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> tuple[Tensor, Tensor]:
-    """Gives the first two arguments of `join_parts`."""
     (batch, heads, steps, channels), (groups, capacity) = q.shape, k.shape[1:3]
     card, rows = devices.card(q.device), heads // groups * steps
     multiplies = _suits_tensor_cores(card, q, k)
@@ -62,21 +64,8 @@ def attend_in_parts(
     room = _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // (batch * groups * -(-rows // block_rows))
     splits = max(1, min(room, capacity // max(_LEAST_SLOTS, _SLOTS_PER_ROW * block_rows), _MAX_SPLITS))
     sums, scales = (q.new_empty(batch, heads, steps, splits, last, dtype=torch.float32) for last in (channels, 2))
-    lengths, mask = (None if values is None else values.contiguous() for values in (lengths, mask))
-    arguments = sums, scales, *map(with_aligned_rows, (q, k, v)), *grids, lengths, causal
-    if multiplies:
-        kernels.multiply_in_parts(*arguments)
-    else:
-        kernels.attend_in_parts(*arguments, mask)
-    return sums, scales
-
-
-def new_results(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    batch, heads, steps, channels = q.shape
-    return q.new_empty(batch, steps, heads * channels), q.new_empty(batch, heads, steps, dtype=torch.float32)
-
-
-def attend(kernels: Any, q: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    attend_in_parts = kernels.multiply_in_parts if multiplies else kernels.attend_in_parts
+    attend_in_parts(sums, scales, *map(with_aligned_rows, (q, k, v)), *grids, lengths.contiguous(), causal)
     results = new_results(q)
-    kernels.join_parts(*attend_in_parts(kernels, q, *arguments, **options), None, None, *results)
+    kernels.join_parts(sums, scales, *results)
     return results

@@ -6,7 +6,7 @@ namespace ck::decoding {
 namespace {
 
 // A part's sums are as large as a slot for each row, so a short cache is cut into fewer parts than there are blocks.
-constexpr int kLeastSlots = 64;
+constexpr int kLeastSlots = 32;
 // The registers hold the sums of so many channels. Two warps share the rows of a wider head.
 constexpr int kWidth = 128, kWarpRows = 16;
 
@@ -77,7 +77,7 @@ struct Rows : HalfRows<T, kDim, kWidth> {
       for (int run = 0; run < Base::kSumRuns; ++run) {
         if (first_channel + run * Base::kRun >= parts.channels) continue;
         store_floats<2>(parts.sums + part * parts.channels + first_channel + Base::channel(run),
-                        {{this->sums[run][2 * half], this->sums[run][2 * half + 1]}});
+                        {{this->sum(half, run, 0), this->sum(half, run, 1)}});
       }
     }
   }

@@ -18,8 +18,8 @@ CK_DEVICE void request_slots(T (&target)[kKeys][kPitch], const Share& share, con
   for (int pass = 0; pass < kKeys; pass += kAtOnce) {
     const int row = pass + threadIdx.x / kLanes;
     const bool exists = start + row < share.end && channel < share.problem.parts.channels;
-    copy_async(shared_address(&target[row][channel]),
-               exists ? first + (start + row) * cache.row_stride + channel : first, exists);
+    stream_async(shared_address(&target[row][channel]),
+                 exists ? first + (start + row) * cache.row_stride + channel : first, exists);
   }
 }
 
@@ -71,8 +71,9 @@ struct CodeFeed {
     const Stage& stage = stage_of(start);
     wait_for_copies<kStages - 1>();
     __syncthreads();
-#pragma unroll 1
-    for (int row = threadIdx.x / kWarp; row < kKeys; row += kWarps) {
+#pragma unroll 2
+    for (int pass = 0; pass < kKeys; pass += kWarps) {
+      const int row = pass + threadIdx.x / kWarp;
       const auto key = Pack<int8_t, kRun>::load(&stage.keys[row][channel]);
       store(&chunk.keys[row][channel], make_floats<kRun>([&](int i) { return code_at(key, i); }));
       store(&chunk.values[row][channel], grid.decode(Pack<int8_t, kRun>::load(&stage.values[row][channel])));

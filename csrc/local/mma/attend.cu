@@ -1,13 +1,18 @@
-// Local attention in 16 bits on mma.sync. Each of four warps has 16 queries of a tile, and meets its halo in chunks.
+// Local attention in 16 bits on mma.sync. A block has a tile of queries, and meets its halo in chunks.
 #include "binding/packed.cuh"
 #include "core/half_attention.cuh"
+#include "core/scheduling.cuh"
 #include "local/boxes.cuh"
-#include "platform/lanes.cuh"
 
 namespace ck::local {
 namespace {
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarp, kRun = 8, kMaxChannels = 128;
+constexpr int kRun = 8, kMaxChannels = 128;
+
+// As many as the registers hold.
+constexpr int warp_queries(int channels) { return channels > 64 ? 16 : 32; }
+template <int kDim>
+constexpr int kWarpQueries = warp_queries(kDim);
 
 // (batch, tokens, heads, channels)
 struct Tokens {
@@ -30,102 +35,128 @@ struct Params {
   Boxes boxes;
 };
 
+// In shared memory. A turn takes a chunk from each of kParts even parts of the halo: most warps see only some of it,
+// and so have about equal work between two barriers.
 template <int kDim>
-struct Chunk : KeyChunk<kDim> {
-  static constexpr int kKeys = KeyChunk<kDim>::kKeys;
+struct Halo {
+  using Chunk = KeyChunk<kDim>;
+  static constexpr int kParts = kDim > 64 ? 1 : 2, kKeys = Chunk::kKeys, kTurnKeys = kParts * kKeys;
+  // Each thread looks one key up, which lasts for some turns. The keys of twice as many are listed.
+  static constexpr int kLookupTurns = kThreads / kTurnKeys, kListed = 2 * kThreads;
 
-  uint16_t viewers[kWarps][kKeys];
+  Chunk chunks[2][kParts];
+  QuerySets sets;
+  // No registers are free for these.
+  uint16_t *k, *v, *out;
+  Tile::Origin origin;
+  int tokens[kListed];
+  __align__(8) uint32_t viewers[kWarps][kListed];
 
-  // Each warp fetches a quarter of the keys.
-  CK_DEVICE void request(const Params& params, const Tile& tile, int first_key, const uint16_t* k, const uint16_t* v) {
-    constexpr int kOwn = kKeys / kWarps, kRuns = kDim / kRun;
-    const int lane = threadIdx.x % kWarp, first = threadIdx.x / kWarp * kOwn, channel = lane % kRuns * kRun;
-    const Key key = tile.key(first_key + first + lane % kOwn);
+  static CK_DEVICE int turns(const Tile& tile) { return (tile.key_count() + kTurnKeys - 1) / kTurnKeys; }
+  static CK_DEVICE int entry(unsigned turn, int part) { return turn * kTurnKeys % kListed + part * kKeys; }
+
+  CK_DEVICE void look_up(const Tile& tile, int first_turn) {
+    const int turn = first_turn + threadIdx.x / kTurnKeys, part = threadIdx.x / kKeys % kParts;
+    const Key key = tile.key((part * turns(tile) + turn) * kKeys + threadIdx.x % kKeys, sets);
+    const int own = entry(first_turn, 0) + threadIdx.x;
+    tokens[own] = key.token;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (lane < kOwn) viewers[warp][first + lane] = static_cast<uint16_t>(key.viewers >> 16 * warp);
-    }
-#pragma unroll
-    for (int pass = 0; pass < kOwn; pass += kWarp / kRuns) {
-      const int row = pass + lane / kRuns, token = from_lane(key.viewers ? key.token : -1, row);
-      const bool exists = token >= 0 && channel < params.channels;
-      copy_async(shared_address(&this->keys[first + row][channel]),
-                 exists ? k + token * params.k.token_stride + channel : k, exists);
-      copy_async(shared_address(&this->values[first + row][channel]),
-                 exists ? v + token * params.v.token_stride + channel : v, exists);
-    }
-    commit_copies();
+    for (int warp = 0; warp < kWarps; ++warp) viewers[warp][own] = key.viewers.words[warp];
   }
 
-  // Of a lane's two keys in a tile of 8, for its two rows: bits 0 and 16 for the first row, 8 and 24 for the second.
-  CK_DEVICE uint32_t viewer_bits(int tile) const {
-    const int lane = threadIdx.x % kWarp;
-    return Pack<uint16_t, 2>::load(&viewers[threadIdx.x / kWarp][8 * tile + lane % 4 * 2]).words[0] >> lane / 4;
+  CK_DEVICE void request(const Params& params, unsigned turn) {
+    constexpr int kRuns = kDim / kRun;
+    const int first_row = threadIdx.x / kRuns, channel = threadIdx.x % kRuns * kRun;
+    const bool has_channel = channel < params.channels;
+    const uint16_t *const keys = k + (has_channel ? channel : 0), *const values = v + (has_channel ? channel : 0);
+#pragma unroll
+    for (int pass = 0; pass < kTurnKeys; pass += kThreads / kRuns) {
+      const int row = pass % kKeys + first_row, token = tokens[entry(turn, pass / kKeys) + row];
+      const uint32_t source = max(token, 0);
+      Chunk& chunk = chunks[turn % 2][pass / kKeys];
+      copy_async(shared_address(&chunk.keys[row][channel]), keys + source * params.k.token_stride,
+                 token >= 0 && has_channel);
+      copy_async(shared_address(&chunk.values[row][channel]), values + source * params.v.token_stride,
+                 token >= 0 && has_channel);
+    }
+    commit_copies();
   }
 };
 
 template <class T, int kDim>
-struct Rows : HalfRows<T, kDim> {
-  using Base = HalfRows<T, kDim>;
+struct Rows : HalfRows<T, kDim, kDim, kWarpQueries<kDim> / 8> {
+  static constexpr int kOwn = kWarpQueries<kDim> / 8;
+  using Base = HalfRows<T, kDim, kDim, kOwn>;
 
-  static CK_DEVICE int token(const Tile& tile, int half) {
-    return tile.query_token(threadIdx.x / kWarp * 16 + Base::row(half));
+  static CK_DEVICE int token(const Tile& tile, int own) {
+    return tile.query_token(threadIdx.x / kWarp * kWarpQueries<kDim> + Base::row(own));
   }
 
   CK_DEVICE void load(const Params& params, const Tile& tile, const uint16_t* q) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int own = token(tile, half);
-      this->load_query(half, own < 0 ? nullptr : q + own * params.q.token_stride, params.channels);
+    for (int own = 0; own < kOwn; ++own) {
+      const int source = token(tile, own);
+      this->load_query(own, source < 0 ? nullptr : q + source * params.q.token_stride, params.channels);
     }
   }
 
-  CK_DEVICE void meet(const Chunk<kDim>& chunk, float scale) {
-    uint32_t seen = 0;
+  CK_DEVICE void meet(const Halo<kDim>& halo, unsigned turn, int part, float scale) {
+    const uint32_t* const viewers = &halo.viewers[threadIdx.x / kWarp][halo.entry(turn, part)];
+    if (!any_lane(viewers[threadIdx.x % kWarp])) return;
+    // Opaque, so that one instruction turns the four bits into conditions.
+    int own_bits[Base::kTiles][2];
 #pragma unroll
-    for (int tile = 0; tile < Base::kTiles; ++tile) seen |= chunk.viewer_bits(tile);
-    if (!any_lane(seen & 0x01010101u)) return;
-    Base::meet(chunk, scale, [&](int half, int tile, int second) {
-      return chunk.viewer_bits(tile) & 1u << (16 * second + 8 * half);
-    });
+    for (int i = 0; i < 2 * Base::kTiles; ++i)
+      own_bits[i / 2][i % 2] =
+          opaque(Pack<uint32_t, 2>::load(viewers + Base::channel(i / 2)).words[i % 2] >> Base::row(0));
+    Base::meet(halo.chunks[turn % 2][part], scale,
+               [&](int own, int tile, int second) { return own_bits[tile][second] >> own & 1; });
   }
 
   CK_DEVICE void store(const Params& params, const Tile& tile, uint16_t* out) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = __fdividef(1.0f, Base::row_sum(this->total[half]));
-      const int own = token(tile, half);
+    for (int own = 0; own < kOwn; ++own) {
+      const float factor = __fdividef(1.0f, Base::row_sum(this->total[own]));
+      const int target = token(tile, own);
 #pragma unroll
       for (int run = 0; run < Base::kRuns; ++run) {
-        if (own < 0 || run * kRun >= params.channels) continue;
-        const float* const sums = &this->sums[run][2 * half];
-        const Pack<uint16_t, 2> pair = {{Format<T>::encode(sums[0] * factor, sums[1] * factor)}};
-        pair.store(out + own * params.out.token_stride + Base::channel(run));
+        if (target < 0 || run * kRun >= params.channels) continue;
+        const uint32_t pair = Format<T>::encode(this->sum(own, run, 0) * factor, this->sum(own, run, 1) * factor);
+        Pack<uint16_t, 2>{{pair}}.store(out + target * params.out.token_stride + Base::channel(run));
       }
     }
   }
 };
 
+// RTX cards have shared memory for two blocks, which may then use more registers.
+constexpr int kResidentBlocks = CK_CUDA_ARCH == 900 ? 3 : 2;
+
 template <class T, int kDim>
-__global__ void __launch_bounds__(kThreads) attend_kernel(const __grid_constant__ Params params) {
-  constexpr int kKeys = Chunk<kDim>::kKeys;
-  __shared__ Chunk<kDim> chunks[2];
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) attend_kernel(const __grid_constant__ Params params) {
+  __shared__ Halo<kDim> halo;
   uint32_t batch = blockIdx.x;
   const int head = params.heads.split(batch);
-  const Tile tile(params.boxes, batch);
-  const uint16_t *const k = params.k.first(batch, head / params.group), *const v =
-                                                                            params.v.first(batch, head / params.group);
+  const Tile::Origin origin = Tile::locate(params.boxes, batch);
+  const Tile tile(params.boxes, origin);
+  const int turns = halo.turns(tile);
+  if (threadIdx.x == 0) {
+    halo.k = params.k.first(batch, head / params.group), halo.v = params.v.first(batch, head / params.group);
+    halo.out = params.out.first(batch, head), halo.origin = origin;
+  }
   Rows<T, kDim> rows;
   rows.load(params, tile, params.q.first(batch, head));
-  // The first turn only requests.
+  halo.sets.fill(params.boxes, kWarpQueries<kDim>);
+  // A key is looked up two turns ahead, and requested one.
 #pragma unroll 1
-  for (int turn = 0; (turn - 1) * kKeys < tile.key_count(); ++turn) {
+  for (int turn = -2; turn < turns; ++turn) {
     wait_for_copies<0>();
     __syncthreads();
-    if (turn * kKeys < tile.key_count()) chunks[turn & 1].request(params, tile, turn * kKeys, k, v);
-    if (turn) rows.meet(chunks[~turn & 1], params.scale);
+    if (is_below(turn + 1, turns)) halo.request(params, turn + 1);
+    if (turn + 2 < turns && (turn + 2) % halo.kLookupTurns == 0) halo.look_up({params.boxes, halo.origin}, turn + 2);
+#pragma unroll 1
+    for (int part = 0; part < halo.kParts && turn >= 0; ++part) rows.meet(halo, turn, part, params.scale);
   }
-  rows.store(params, tile, params.out.first(batch, head));
+  rows.store(params, {params.boxes, halo.origin}, halo.out);
 }
 
 struct Launch {
@@ -181,7 +212,7 @@ void attend_to_boxes(Call& call) {
     boxes.windows[plane].height = static_cast<int>(call.integer("height", 1, boxes.height.widest));
     boxes.windows[plane].width = static_cast<int>(call.integer("width", 1, boxes.width.widest));
   }
-  boxes.choose_tile();
+  boxes.choose_tile(ceil_log2(kWarps * warp_queries(params.channels)));
   call.run(Launch{params, q.dtype, q.extent(3)});
 }
 

@@ -25,6 +25,8 @@ inline void copy_async(uint32_t target, const void* source, bool exists) {
   open_copies[threadIdx.x].emplace_back(place, exists ? *static_cast<const uint4*>(source) : uint4{});
 }
 
+inline void stream_async(uint32_t target, const void* source, bool exists) { copy_async(target, source, exists); }
+
 inline void commit_copies() { committed_copies[threadIdx.x].push_back(std::exchange(open_copies[threadIdx.x], {})); }
 
 template <int kPending>

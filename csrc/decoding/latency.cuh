@@ -1,0 +1,43 @@
+// A DeltaNet step is so small that its time is the chain of loads that wait for each other. These shorten that chain.
+#pragma once
+
+#include "core/pack.cuh"
+#if !defined(CK_HIP)
+#include "core/async_copy.cuh"
+#endif
+
+namespace ck::decoding {
+
+// The whole block asks for these elements to be brought into the L2 cache, on NVIDIA cards.
+CK_DEVICE void prefetch([[maybe_unused]] const AnyFloats& source, [[maybe_unused]] int64_t first,
+                        [[maybe_unused]] int count) {
+#if !defined(CK_HIP)
+  constexpr int kStride = 16;
+  const int size = source.dtype == DType::kFloat32 ? 4 : 2;
+#pragma unroll 1
+  for (int i = threadIdx.x * kStride; i < count; i += blockDim.x * kStride)
+    prefetch_line(static_cast<const char*>(source.data) + (first + i) * size);
+#endif
+}
+
+// Elements whose loads are all in flight before the first is needed.
+template <int N>
+class Requested {
+ public:
+  // Element i is zero where `offset(i)` is negative.
+  template <class Offset>
+  CK_DEVICE Requested(const AnyFloats& source, Offset offset) : source_(source) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) bits_[i] = offset(i) < 0 ? 0 : source.load_bits(offset(i));
+  }
+
+  CK_DEVICE Floats<N> floats() const {
+    return make_floats<N>([&](int i) { return source_.from_bits(bits_[i]); });
+  }
+
+ private:
+  const AnyFloats& source_;
+  uint32_t bits_[N];
+};
+
+}  // namespace ck::decoding
