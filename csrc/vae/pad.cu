@@ -1,4 +1,5 @@
-// GroupNorm from given statistics, SiLU and padding. A block writes one row.
+// GroupNorm from given statistics, SiLU and padding. A block writes a segment of a row.
+#include "core/divide.cuh"
 #include "core/exponential.cuh"
 #include "vae/pixels.cuh"
 
@@ -10,7 +11,8 @@ struct Params {
   Tiling tiling;
   const float* stats;  // none without a norm
   AnyFloats weight, bias;
-  int groups, left, top;
+  IndexDivisor tiles, segments, frames, batch, runs, group_size;
+  int segment_pixels, groups, left, top;
   bool silu, zero_pad;
 };
 
@@ -23,49 +25,53 @@ CK_DEVICE int source_of(int index, int length, bool zero_pad) {
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads) pad_kernel(const Params params) {
   const Video &x = params.x, &out = params.out;
-  const Place place = params.tiling.place(out.frames, out.height);
-  if (place.is_idle) return;
-  const int frame = place.frame - (out.frames - x.frames),
-            y = source_of(place.part - params.top, x.height, params.zero_pad);
-  const int lanes = params.tiling.lanes;
-  T* const target = out.row<T>(place.batch, place.frame, place.part, place.channel);
-  if (frame < 0 || y < 0) {
-    for (int pixel = place.lane; pixel < out.width; pixel += lanes)
-      Pack<T, N>{}.store(target + pixel * out.pixel_stride);
-    return;
+  // The last rows come first, as the statistics have left them in the L2 cache.
+  uint32_t block = blockIdx.x, lane = threadIdx.x;
+  const int channel = (params.tiles.split(block) * params.tiling.runs + params.runs.split(lane)) * N;
+  const int start = params.segments.split(block) * params.segment_pixels,
+            end = min(start + params.segment_pixels, out.width);
+  const int out_frame = params.frames.split(block), batch = params.batch.split(block), out_y = out.height - 1 - block;
+  const int lanes = params.tiling.lanes, first = start + lane;
+  if (channel >= params.tiling.channels || static_cast<int>(lane) >= lanes) return;
+  const int frame = out_frame - (out.frames - x.frames), y = source_of(out_y - params.top, x.height, params.zero_pad);
+  const bool is_blank = frame < 0 || y < 0;
+
+  const T* const row = x.row<T>(batch, frame, y, channel);
+  Pack<T, N> pixels[kAtOnce] = {};
+  bool exists[kAtOnce];
+#pragma unroll
+  for (int i = 0; i < kAtOnce; ++i) {
+    const int source = source_of(first + i * lanes - params.left, x.width, params.zero_pad);
+    exists[i] = !is_blank && first + i * lanes < end && source >= 0;
+    if (exists[i]) pixels[i] = Pack<T, N>::load(row + source * x.pixel_stride);
   }
 
-  Floats<N> mean = {}, factor = {}, bias = {};
-  if (params.stats) {
-    const float* const stats = params.stats + 2 * (int64_t{place.batch} * x.frames + frame) * params.groups;
-    const int size = params.tiling.channels / params.groups;
-    factor = params.weight.load<N>(place.channel);
-    if (params.bias.data) bias = params.bias.load<N>(place.channel);
+  Floats<N> mean = {}, factor = make_floats<N>([](int) { return 1.0f; }),
+            bias = make_floats<N>([](int) { return -0.0f; });
+  if (params.stats && !is_blank) {
+    const float* const stats = params.stats + 2 * (int64_t{batch} * x.frames + frame) * params.groups;
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      const int group = (place.channel + j) / size;
-      mean[j] = stats[2 * group], factor[j] *= stats[2 * group + 1];
+      uint32_t group = channel + j;
+      params.group_size.split(group);
+      mean[j] = stats[2 * group], factor[j] = stats[2 * group + 1];
     }
+    const Floats<N> weight = params.weight.load<N>(channel);
+    factor = make_floats<N>([&](int j) { return factor[j] * weight[j]; });
+    if (params.bias.data) bias = params.bias.load<N>(channel);
   }
 
-  const T* const row = x.row<T>(place.batch, frame, y, place.channel);
-  for (int first = place.lane; first < out.width; first += kAtOnce * lanes) {
-    Pack<T, N> pixels[kAtOnce] = {};
-    int sources[kAtOnce];
+  T* const target = out.row<T>(batch, out_frame, out_y, channel);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      sources[i] = source_of(min(first + i * lanes, out.width - 1) - params.left, x.width, params.zero_pad);
-      if (sources[i] >= 0) pixels[i] = Pack<T, N>::load(row + sources[i] * x.pixel_stride);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * lanes >= out.width) continue;
+  for (int i = 0; i < kAtOnce; ++i) {
+    if (first + i * lanes >= end) break;
+    if (exists[i]) {
       Floats<N> values = pixels[i].decode();
-      if (params.stats && sources[i] >= 0)
-        values = make_floats<N>([&](int j) { return fmaf(values[j] - mean[j], factor[j], bias[j]); });
+      values = make_floats<N>([&](int j) { return fmaf(values[j] - mean[j], factor[j], bias[j]); });
       if (params.silu) values = make_floats<N>([&](int j) { return silu(values[j]); });
-      store_floats(target + (first + i * lanes) * out.pixel_stride, values);
+      pixels[i] = Pack<T, N>::encode(values);
     }
+    pixels[i].store(target + (first + i * lanes) * out.pixel_stride);
   }
 }
 
@@ -76,9 +82,9 @@ struct Launch {
   Plan plan() const { return params.tiling.plan(); }
   void operator()(Stream stream) const {
     if (out.numel() == 0) return;
+    const int64_t blocks = out.rows() / out.extent(1) * params.segments.divisor * params.tiling.tiles;
     params.tiling.with_types(out.dtype, [&](auto element, auto run) {
-      launch(pad_kernel<decltype(element), run()>, out.rows() / out.extent(1) * params.tiling.tiles, kThreads, stream,
-             params);
+      launch(pad_kernel<decltype(element), run()>, blocks, kThreads, stream, params);
     });
   }
 };
@@ -109,7 +115,12 @@ void pad_frames(Call& call) {
   out.require(zero_pad || (mirrors(left, sides, x.extent(1)) && mirrors(top, ends, x.extent(2))),
               "its border is too wide to be mirrored");
   const bool in_vectors = x.rows_aligned(kWidth) && out.rows_aligned(kWidth) && is_aligned(weight) && is_aligned(bias);
-  call.run(Launch{{Video::of(x), Video::of(out), Tiling(channels, in_vectors), stats, weight, bias,
+  const Tiling tiling(channels, in_vectors);
+  const auto divisor = [](int64_t count) { return IndexDivisor(std::max<int64_t>(count, 1)); };
+  const IndexDivisor segments = divisor(ceil_div(out.extent(1), kAtOnce * tiling.lanes));
+  call.run(Launch{{Video::of(x), Video::of(out), tiling, stats, weight, bias, divisor(tiling.tiles), segments,
+                   divisor(out.extent(3)), divisor(out.extent(4)), divisor(tiling.runs),
+                   divisor(groups ? channels / groups : 1), static_cast<int>(ceil_div(out.extent(1), segments.divisor)),
                    static_cast<int>(groups), static_cast<int>(left), static_cast<int>(top), silu, zero_pad},
                   out});
 }

@@ -9,7 +9,7 @@ struct Moments {
   float count, mean, squares;
 
   CK_DEVICE void join(const Moments& other) {
-    const float gap = other.mean - mean, share = other.count / fmaxf(count + other.count, 1.0f);
+    const float gap = other.mean - mean, share = __fdividef(other.count, fmaxf(count + other.count, 1.0f));
     squares += other.squares + gap * gap * count * share;
     mean += gap * share, count += other.count;
   }
@@ -26,6 +26,7 @@ struct Params {
 
 template <class T, int N>
 __global__ void __launch_bounds__(kThreads, 2) bands_kernel(const Params params) {
+  constexpr int kAtOnce = sizeof(T) == 2 && N > 1 ? 8 : 4;
   const Tiling& tiling = params.tiling;
   const Video& x = params.x;
   const Place place = tiling.place(x.frames, params.bands);
@@ -69,14 +70,25 @@ __global__ void __launch_bounds__(kThreads) groups_kernel(const Params params) {
   const Moments* const parts =
       params.parts + int64_t{blockIdx.x / params.groups} * params.bands * channels + blockIdx.x % params.groups * size;
   Moments own = {};
-  for (int i = threadIdx.x; i < params.bands * size; i += kThreads)
-    own.join(parts[int64_t{i / size} * channels + i % size]);
+  const int count = params.bands * size;
+  for (int first = threadIdx.x; first < count; first += kAtOnce * kThreads) {
+    Moments some[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int part = first + i * kThreads;
+      if (part < count) some[i] = parts[int64_t{part / size} * channels + part % size];
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i * kThreads < count) own.join(some[i]);
+    }
+  }
   RowReducer reduce;
-  const float count = reduce(own.count, Sum{}), mean = reduce(own.mean * (own.count / count), Sum{});
+  const float total = reduce(own.count, Sum{}), mean = reduce(own.mean * (own.count / total), Sum{});
   const float squares = reduce(own.squares + own.count * (own.mean - mean) * (own.mean - mean), Sum{});
   if (threadIdx.x) return;
   params.stats[2 * int64_t{blockIdx.x}] = mean;
-  params.stats[2 * int64_t{blockIdx.x} + 1] = rsqrtf(squares / count + params.eps);
+  params.stats[2 * int64_t{blockIdx.x} + 1] = rsqrtf(squares / total + params.eps);
 }
 
 struct Launch {

@@ -19,8 +19,8 @@ from comfy_kitchen.runtime import devices, scratch
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, require_epsilon, require_out
 
-# Enough to fill the GPU, and few enough to be joined quickly.
-_BLOCKS_PER_MULTIPROCESSOR = 16
+# One wave is joined soonest. Frames too many to share it evenly get enough waves to hide the last.
+_BLOCKS_PER_MULTIPROCESSOR, _MANY_WAVES = 3, 6
 
 
 def group_norm_stats3d(x: Tensor, num_groups: int = 32, eps: float = 1e-6, *, backend: str | None = None) -> Tensor:
@@ -108,7 +108,9 @@ def _native_statistics(kernels: Any, x: Tensor, groups: int, eps: float) -> Tens
     if x.numel() == 0:
         return _statistics(x, groups, eps)
     stats, (_, channels, _, height, _) = _new_statistics(x, groups), x.shape
-    rows = -(-len(stats) * height // (_BLOCKS_PER_MULTIPROCESSOR * devices.card(x.device).multiprocessors))
+    wave = _BLOCKS_PER_MULTIPROCESSOR * devices.card(x.device).multiprocessors
+    blocks = wave if 4 * len(stats) <= wave else _MANY_WAVES * wave
+    rows = -(-height // max(1, blocks // len(stats)))
     kernels.frame_statistics(by_pixel(x), stats.new_empty(len(stats), -(-height // rows), channels, 3), stats, eps)
     return stats
 
