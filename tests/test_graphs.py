@@ -113,8 +113,7 @@ CLOUDS = {
 
 @on_each_device
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_tetrahedra_are_delaunay_in_exact_arithmetic(device, cloud, monkeypatch):
-    monkeypatch.setattr(ck.ops.geometry.delaunay, "_POINTS_FOR_GPU", 0)
+def test_tetrahedra_are_delaunay_in_exact_arithmetic(device, cloud):
     points, state = CLOUDS[cloud]().to(device), torch.get_rng_state()
     vertices, tets, neighbors = result = ck.delaunay3d(points)
     assert [(item.dtype, item.device) for item in result] == [

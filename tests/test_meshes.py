@@ -266,9 +266,10 @@ def test_compiles_whole(name):
 
 def test_bindings_refuse_each_tensor_by_name(kernels):
     counts, places = torch.zeros(16), torch.zeros(16).long()
-    stars = {"starts": torch.zeros(17).long(), "corners": FACES.flatten(), "links": FACES.flatten().repeat(2)}
+    corners = {"faces": FACES, "tickets": FACES.flatten().int()}
+    stars = {"starts": torch.zeros(17).int(), **dict.fromkeys(["rims", "links"], torch.zeros(FACES.numel(), 2).int())}
     rays = {"origins": POINTS, "directions": POINTS, "order": places, "tmin": 0, "tmax": math.inf, "culls": False}
-    mesh = {"vertices": POINTS, "faces": FACES, "edges": torch.zeros(16, 2).int(), "positions": POINTS, "cos": 0.0}
+    mesh = {"vertices": POINTS, "edges": torch.zeros(16, 2).int(), "positions": POINTS, "cos": 0.0}
     bindings = {
         "link_tree": {"keys": BVH.index.long(), "pyramid": torch.zeros(64, 6), "child": BVH.child, "box": BVH.box[:17]},
         "closest_point": {
@@ -282,7 +283,16 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
         },
         "closest_hit": {**BVH._asdict(), **rays, "t": counts, "found": places},
         "connected_components": {"edges": mesh["edges"], "parents": places.int(), "labels": places},
-        "edge_collapse_checks": {**mesh, **stars, "flips": places.int(), "skinny": counts, "link_ok": places.byte()},
+        "morton_codes": {
+            "points": POINTS,
+            "directions": POINTS,
+            "bounds": places[:6].int(),
+            "codes": places,
+            "bits": 9,
+        },
+        "count_corners": {**corners, "counts": stars["starts"]},
+        "sort_stars": {**corners, **stars, "unsorted": stars["rims"]},
+        "edge_collapse_checks": {**stars, **mesh, "flips": places.int(), "skinny": counts, "link_ok": places.byte()},
     }
     for binding, arguments in bindings.items():
         assert_refused_by_name(kernels, binding, arguments)

@@ -52,9 +52,9 @@ struct Launch {
   void operator()(Stream stream) const {
     Params for_nodes = for_edges;
     for_nodes.count = for_edges.nodes;
-    ForEachItem<Params>{"", plant_kernel, for_nodes}(stream);
-    ForEachItem<Params>{"", join_kernel, for_edges}(stream);
-    ForEachItem<Params>{"", label_kernel, for_nodes}(stream);
+    ForEachItem<Params>{nullptr, plant_kernel, for_nodes}(stream);
+    ForEachItem<Params>{nullptr, join_kernel, for_edges}(stream);
+    ForEachItem<Params>{nullptr, label_kernel, for_nodes}(stream);
   }
 };
 

@@ -13,11 +13,11 @@ CK_DEVICE int64_t own_item() { return int64_t{blockIdx.x} * kThreads + threadIdx
 // `Params` has the `count` of items.
 template <class Params>
 struct ForEachItem {
-  const char* name;
+  const char* name;  // none for a helper of another kernel
   void (*kernel)(Params);
   Params params;
 
-  Plan plan() const { return {"simt", name}; }
+  Plan plan() const { return name ? Plan{"simt", name} : kFollowUp; }
   void operator()(Stream stream) const {
     if (params.count) launch(kernel, ceil_div(params.count, kThreads), kThreads, stream, params);
   }

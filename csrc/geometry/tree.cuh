@@ -12,7 +12,7 @@ struct Tree {
   const float* triangles;
   const int32_t* index;
   const uint2* child;
-  const float2* boxes;
+  const float* boxes;
   uint32_t inner_nodes;
 
   static Tree read(Call& call) {
@@ -21,7 +21,7 @@ struct Tree {
     triangles.shape_is({count, 3, 3}).require(count >= 1 && count <= kMaxLeaves, "must hold from 1 to 2^30").packed();
     return {triangles.as<float>(), read_packed(call, "index", DType::kInt32, {count}).as<int32_t>(),
             read_packed(call, "child", DType::kInt32, {count - 1, 2}).aligned(8).as<uint2>(),
-            read_packed(call, "box", DType::kFloat32, {2 * count - 1, 6}).aligned(8).as<float2>(),
+            read_packed(call, "box", DType::kFloat32, {2 * count - 1, 6}).aligned(kVectorBytes).as<float>(),
             static_cast<uint32_t>(count - 1)};
   }
 
@@ -30,9 +30,14 @@ struct Tree {
     return make_uint2(min(pair.x, 2 * inner_nodes), min(pair.y, 2 * inner_nodes));
   }
 
-  CK_DEVICE Box box(int64_t node) const {
-    const float2 first = boxes[3 * node], second = boxes[3 * node + 1], third = boxes[3 * node + 2];
-    return {{first.x, first.y, second.x}, {second.y, third.x, third.y}};
+  // In two loads. The longer must be aligned, and so takes the last four numbers of an odd node.
+  CK_DEVICE Box box(uint32_t node) const {
+    const float* const first = boxes + 6 * uint64_t{node};
+    const bool is_odd = node & 1;
+    const Floats<4> four = load_floats<4>(first + (is_odd ? 2 : 0));
+    const Floats<2> two = load_floats<2>(first + (is_odd ? 0 : 4));
+    return {choose(is_odd, {two[0], two[1], four[0]}, {four[0], four[1], four[2]}),
+            choose(is_odd, {four[1], four[2], four[3]}, {four[3], two[0], two[1]})};
   }
 
   CK_DEVICE Triangle triangle(int64_t leaf) const {
@@ -55,8 +60,8 @@ class Search {
   // The lanes of a warp meet again after this, and so test their triangles together.
   template <class Query>
   CK_DEVICE int next_leaf(const Query& query) {
-    while (visits_left_ && take_postponed()) {
-      bool is_wanted = query.reach(tree_.box(node_)) < query.best;
+    while (visits_left_ && (postponed_ || !is_started_)) {
+      bool is_wanted = take_postponed(query) < query.best;
       // The limits only ever stop a tree that mesh_bvh did not make.
       while (is_wanted && visits_left_ && level_ < kLevels) {
         --visits_left_;
@@ -68,10 +73,11 @@ class Search {
   }
 
  private:
-  static constexpr int kLevels = 64, kStored = 16;
+  static constexpr int kLevels = 64, kStored = 8;
 
-  static CK_DEVICE uint32_t& stored(uint32_t place) {
-    __shared__ uint32_t nodes[kStored][kThreads];
+  // A node and its reach.
+  static CK_DEVICE uint2& stored(uint32_t place) {
+    __shared__ uint2 nodes[kStored][kThreads];
     return nodes[place % kStored][threadIdx.x];
   }
 
@@ -85,29 +91,32 @@ class Search {
     node_ = turns_right ? pair.y : pair.x;
     if (fmaxf(left, right) < query.best) {
       postponed_ |= bit;
-      stored(top_++) = turns_right ? pair.x : pair.y;
+      stored(top_++) = make_uint2(turns_right ? pair.x : pair.y, __float_as_uint(fmaxf(left, right)));
       held_ = min(held_ + 1, kStored);
     }
     return fminf(left, right) < query.best;
   }
 
-  // The root, the first time.
-  CK_DEVICE bool take_postponed() {
-    if (!is_started_) return is_started_ = true;
-    if (!postponed_) return false;
-    level_ = kLevels - __clzll(postponed_);
-    const uint64_t bit = uint64_t{1} << (level_ - 1);
-    postponed_ ^= bit, turns_ ^= bit;
+  // Gives its reach. The first time, that is the root.
+  template <class Query>
+  CK_DEVICE float take_postponed(const Query& query) {
+    if (is_started_) {
+      level_ = kLevels - __clzll(postponed_);
+      const uint64_t bit = uint64_t{1} << (level_ - 1);
+      postponed_ ^= bit, turns_ ^= bit;
+    }
+    is_started_ = true;
     if (held_) {
-      --held_, node_ = stored(--top_);
-      return true;
+      const uint2 entry = stored(--top_);
+      --held_, node_ = entry.x;
+      return __uint_as_float(entry.y);
     }
     node_ = 0;
     for (int level = 0; level < level_; ++level) {
       const uint2 pair = tree_.children(node_);
       node_ = turns_ >> level & 1 ? pair.y : pair.x;
     }
-    return true;
+    return query.reach(tree_.box(node_));
   }
 
   const Tree tree_;

@@ -69,10 +69,9 @@ def _new_results(vertices: Tensor, faces: Tensor, edges: Tensor, *_: object) -> 
     return new(count, dtype=torch.int32), new(count), new(count, dtype=torch.bool)
 
 
-def _stars(vertices: Tensor, faces: Tensor, edges: Tensor) -> _Stars:
+def _check_indices(vertices: Tensor, faces: Tensor, edges: Tensor) -> None:
     require_range("faces", faces, len(vertices))
     require_range("edges", edges, len(vertices))
-    return _Stars.of(faces, len(vertices))
 
 
 def _expand(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,7 +121,8 @@ def _judge(
 
 
 def _eager(vertices: Tensor, faces: Tensor, edges: Tensor, positions: Tensor, cos_threshold: float) -> Verdicts:
-    stars, results, edges = _stars(vertices, faces, edges), _new_results(vertices, faces, edges), edges.long()
+    _check_indices(vertices, faces, edges)
+    stars, results, edges = _Stars.of(faces, len(vertices)), _new_results(vertices, faces, edges), edges.long()
     for some in _batches(stars.starts.diff()[edges].sum(1)):
         for result, part in zip(
             results, _judge(vertices, faces, edges[some], positions[some], cos_threshold, stars), strict=True
@@ -132,9 +132,20 @@ def _eager(vertices: Tensor, faces: Tensor, edges: Tensor, positions: Tensor, co
 
 
 def _native(kernels: Any, *arguments: Any) -> Verdicts:
-    tensors = [tensor.contiguous() for tensor in arguments[:4]]
-    stars, (flips, skinny, link_ok) = _stars(*tensors[:3]), _new_results(*arguments)
-    kernels.edge_collapse_checks(*tensors, arguments[4], *stars, flips, skinny, link_ok.view(torch.uint8))
+    vertices, faces, edges, positions = (tensor.contiguous() for tensor in arguments[:4])
+    # Allocated first, since the GPU stands idle after the check.
+    counts, tickets = (
+        faces.new_zeros(len(vertices) + 1, dtype=torch.int32),
+        faces.new_empty(faces.numel(), dtype=torch.int32),
+    )
+    (rims, links, unsorted), (flips, skinny, link_ok) = tickets.new_empty(3, len(tickets), 2), _new_results(*arguments)
+    _check_indices(vertices, faces, edges)
+    kernels.count_corners(faces, tickets, counts)
+    stars = counts.cumsum(0, dtype=torch.int32), rims, links
+    kernels.sort_stars(faces, tickets, *stars, unsorted)
+    kernels.edge_collapse_checks(
+        *stars, vertices, edges, positions, arguments[4], flips, skinny, link_ok.view(torch.uint8)
+    )
     return flips, skinny, link_ok
 
 

@@ -16,12 +16,10 @@ from comfy_kitchen.runtime.op import Op
 _CORNERS = [(1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1)]
 _JITTER, _ENCLOSURE = 1e-10, 20
 _MAX_POINTS, _MAX_BATCH = 2**27, 1 << 15
-# With fewer, a GPU would mostly wait for the host.
-_POINTS_FOR_GPU = 50_000
 
 
 def delaunay3d(points: Tensor, *, backend: str | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The Delaunay tetrahedra of `points` (N, 3) and four far corners.
+    """The Delaunay tetrahedra of `points` (N, 3) and four far corners. Runs on the CPU for any device.
 
     Gives float64 vertices (N + 4, 3), each point moved by at most 1e-10 of their size; int32 tetrahedra (M, 4) of
     positive volume; and int32 (M, 4) with the neighbour opposite each corner, or -1.
@@ -82,11 +80,8 @@ def _delaunay(points: Tensor) -> tuple[Tensor, ...]:
     )
     # A power of two is exact, and keeps fifth powers in range.
     scaled = vertices[order] * math.ldexp(1, -math.frexp(vertices.abs().max().item())[1])
-    device = points.device if points.is_cuda and count >= _POINTS_FOR_GPU else "cpu"
-    tets, neighbors = _triangulate(
-        scaled.to(device), torch.randperm(count, generator=generator, device="cpu").to(device)
-    )
-    return tuple(table.to(points.device) for table in (vertices, order.int().to(device)[tets], neighbors))
+    tets, neighbors = _triangulate(scaled, torch.randperm(count, generator=generator, device="cpu"))
+    return tuple(table.to(points.device) for table in (vertices, order.int()[tets], neighbors))
 
 
 def _new_results(points: Tensor) -> tuple[Tensor, ...]:

@@ -88,7 +88,7 @@ def _eager(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def _native(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     tensors, results = [aligned(tensor) for tensor in arguments[:5]], _new_results(*arguments)
-    kernels.closest_point(*tensors, search.coherent_order(tensors[4]), arguments[5], *results)
+    kernels.closest_point(*tensors, search.coherent_order(kernels, tensors[4]), arguments[5], *results)
     return results
 
 

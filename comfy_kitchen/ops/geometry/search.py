@@ -11,7 +11,7 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ParamConstraint
 from comfy_kitchen.ops.geometry.arguments import float32, require_range
-from comfy_kitchen.ops.geometry.tree import MeshBVH, morton_codes
+from comfy_kitchen.ops.geometry.tree import MeshBVH, native_morton_codes
 from comfy_kitchen.ops.matrices import check_shape
 from comfy_kitchen.runtime import scratch
 
@@ -40,9 +40,11 @@ def check_tree(*parts: Tensor) -> None:
         check_shape(f"bvh.{name}", part, shape)
 
 
-def coherent_order(points: Tensor) -> Tensor | None:
-    """For the kernels: an order in which neighbours follow each other, where there are enough to repay the sort."""
-    return morton_codes(points, 10).int().argsort() if len(points) >= _MANY_QUERIES else None
+def coherent_order(kernels: Any, points: Tensor, directions: Tensor | None = None) -> Tensor | None:
+    """An order in which like queries follow each other, where there are enough to repay the sort."""
+    if len(points) < _MANY_QUERIES:
+        return None
+    return native_morton_codes(kernels, points, 9, torch.int32, directions).argsort(stable=True)
 
 
 def precise(values: Tensor) -> Tensor:

@@ -53,6 +53,15 @@ def morton_codes(points: Tensor, bits: int) -> Tensor:
     return cells[:, 0] << 2 | cells[:, 1] << 1 | cells[:, 2]
 
 
+def native_morton_codes(
+    kernels: Any, points: Tensor, bits: int, dtype: torch.dtype, directions: Tensor | None = None
+) -> Tensor:
+    """The signs of any `directions` come first, as one more bit of each axis."""
+    codes = points.new_empty(len(points), dtype=dtype)
+    kernels.morton_codes(points.contiguous(), directions, points.new_zeros(6, dtype=torch.int32), codes, bits)
+    return codes
+
+
 def _check(triangles: Tensor) -> None:
     if triangles.shape[1:] != (3, 3) or not 1 <= len(triangles) <= MAX_TRIANGLES:
         raise ValueError(f"triangles: shape must be (F, 3, 3) with F from 1 to 2^30, not {tuple(triangles.shape)}")
@@ -111,7 +120,8 @@ def _build(kernels: Any, triangles: Tensor) -> tuple[Tensor, ...]:
     least, largest = triangles.aminmax(dim=1)
     # With its index in each key, keys are distinct and the tree is at most 63 deep.
     index_bits = count.bit_length()
-    codes = morton_codes(least / 2 + largest / 2, (_KEY_BITS - index_bits) // 3)
+    centres, bits = least / 2 + largest / 2, (_KEY_BITS - index_bits) // 3
+    codes = morton_codes(centres, bits) if kernels is None else native_morton_codes(kernels, centres, bits, torch.int64)
     keys, order = (codes << index_bits | torch.arange(count, device=codes.device)).sort()
     torch.index_select(triangles, 0, order, out=ordered)
     # The largest corner is negated for now, so that one minimum joins two boxes.
