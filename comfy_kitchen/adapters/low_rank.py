@@ -7,13 +7,13 @@ widest dtype of the factors. Under autocast, x and the factors are cast first.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from comfy_kitchen.adapters.parts import assemble, row_parts
+from comfy_kitchen.adapters.parts import ELEMENT_BYTES, assemble, is_plain_call, row_parts
 from comfy_kitchen.ops.matrices import with_zeros_after_rows
 from comfy_kitchen.ops.operands import Operands
 
@@ -70,12 +70,34 @@ def _finish_bypass(y: Tensor, scale: float, base: Tensor | None) -> Tensor:
     return y * scale if base is None else torch.add(base, y, alpha=scale).to(base.dtype)
 
 
-def _merge(weight: Tensor, shape: tuple[int, int], rows_of: Callable[[slice], Tensor], scale: float) -> Tensor:
+def _as_matrix(weight: Tensor, shape: tuple[int, int]) -> Tensor:
     _require(weight.numel() == shape[0] * shape[1], f"weight: must reshape to {shape}, unlike {tuple(weight.shape)}")
-    matrix, parts = weight.reshape(shape), row_parts(*shape)
-    return assemble(lambda rows: torch.add(matrix[rows], rows_of(rows), alpha=scale), parts, weight.dtype).reshape(
-        weight.shape
-    )
+    return weight.reshape(shape)
+
+
+def _add(matrix: Tensor, terms: Sequence[Tensor], scale: float, out: Tensor | None = None) -> Tensor:
+    """Adds one term, or the product of two."""
+    if len(terms) == 1:
+        return torch.add(matrix, terms[0], alpha=scale, out=out)
+    return torch.addcmul(matrix, terms[0], terms[1], value=scale, out=out)
+
+
+def _merge_in_parts(matrix: Tensor, terms_of: Callable[[slice], Sequence[Tensor]], scale: float) -> Tensor:
+    return assemble(lambda rows: _add(matrix[rows], terms_of(rows), scale), row_parts(*matrix.shape), matrix.dtype)
+
+
+def _merge_products(matrix: Tensor, ups: Sequence[Tensor], downs: Sequence[Tensor], scale: float) -> Tensor:
+    def terms_of(rows: slice) -> list[Tensor]:
+        return [_linear(up[rows], down.t()) for up, down in zip(ups, downs, strict=True)]
+
+    if not is_plain_call(matrix, *ups, *downs):
+        return _merge_in_parts(matrix, terms_of, scale)
+    # A CPU converts mixed dtypes through copies, and a GPU as it reads.
+    element_bytes = len(ups) * ups[0].element_size() + (0 if matrix.is_cuda else ELEMENT_BYTES)
+    merged = matrix.new_empty(matrix.shape)
+    for rows in row_parts(len(matrix), matrix.shape[1], element_bytes):
+        _add(matrix[rows], terms_of(rows), scale, merged[rows])
+    return merged
 
 
 def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
@@ -89,8 +111,10 @@ def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> 
     """For `Δ = up @ down`, reshaped to the weight."""
     _checked("lora_merge", "weight", weight, scale, up=up, down=down)
     dtype = _product_dtype(up, down)
-    up, down = up.to(dtype), down.to(dtype)
-    return _merge(weight, _lora_shape(up, down), lambda rows: _linear(up[rows], down.t()), scale)
+    matrix, up, down = _as_matrix(weight, _lora_shape(up, down)), up.to(dtype), down.to(dtype)
+    if dtype == weight.dtype:
+        return torch.addmm(matrix, with_zeros_after_rows(up), down, alpha=scale).reshape(weight.shape)
+    return _merge_products(matrix, [up], [down], scale).reshape(weight.shape)
 
 
 def _loha_rows(factors: tuple[Tensor, ...], dtype: torch.dtype) -> Callable[[slice], Tensor]:
@@ -120,8 +144,10 @@ def loha_merge(
 ) -> Tensor:
     """For `Δ = (w1_up @ w1_down) * (w2_up @ w2_down)`, reshaped to the weight."""
     _checked("loha_merge", "weight", weight, scale, w1_up=w1_up, w1_down=w1_down, w2_up=w2_up, w2_down=w2_down)
-    factors = w1_up, w1_down, w2_up, w2_down
-    return _merge(weight, _loha_shape(*factors), _loha_rows(factors, _product_dtype(*factors)), scale)
+    dtype = _product_dtype(w1_up, w1_down, w2_up, w2_down)
+    factors = [factor.to(dtype) for factor in (w1_up, w1_down, w2_up, w2_down)]
+    matrix = _as_matrix(weight, _loha_shape(*factors))
+    return _merge_products(matrix, factors[::2], factors[1::2], scale).reshape(weight.shape)
 
 
 def lokr_bypass(x: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
@@ -136,10 +162,15 @@ def lokr_merge(weight: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0) -> Te
     """For `Δ = kron(w1, w2)`, reshaped to the weight."""
     _checked("lokr_merge", "weight", weight, scale, w1=w1, w2=w2)
     dtype = _product_dtype(w1, w2)
-    w1, w2 = w1.to(dtype), w2.to(dtype)
+    matrix, w1, w2 = _as_matrix(weight, _lokr_shape(w1, w2)), w1.to(dtype), w2.to(dtype)
+    if is_plain_call(matrix, w1, w2) and (matrix.is_cuda or dtype == weight.dtype):
+        blocks = matrix.reshape(len(w1), len(w2), w1.shape[1], w2.shape[1])
+        return _add(blocks, [w1[:, None, :, None], w2[:, None]], scale, blocks.new_empty(blocks.shape)).view(
+            weight.shape
+        )
 
-    def rows_of(part: slice) -> Tensor:
+    def terms_of(part: slice) -> list[Tensor]:
         rows = torch.arange(part.start, part.stop, device=w1.device)
-        return (w1[rows // len(w2), :, None] * w2[rows % len(w2), None]).flatten(1)
+        return [(w1[rows // len(w2), :, None] * w2[rows % len(w2), None]).flatten(1)]
 
-    return _merge(weight, _lokr_shape(w1, w2), rows_of, scale)
+    return _merge_in_parts(matrix, terms_of, scale).reshape(weight.shape)
