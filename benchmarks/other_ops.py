@@ -105,6 +105,9 @@ def mesh(name: str) -> Call:
         "edge_collapse_checks": [vertices, faces, edges, vertices[edges].mean(1)],
         "delaunay3d": [points[:100_000]],
     }
+    if name == "camera_rays":
+        pixels, eye = torch.cartesian_prod(*[torch.linspace(0, 1, 1000)] * 2), torch.tensor([[0.5, -0.5, 1]])
+        return partial(ck.closest_hit_on_mesh, bvh, eye.repeat(10**6, 1), torch.nn.functional.pad(pixels, (0, 1)) - eye)
     return partial(getattr(ck, name), *arguments[name])
 
 
@@ -143,7 +146,7 @@ ROWS: dict[str, Callable[[], Call]] = {
         f"decoding/{form}/{part}/{steps}": partial(deltanet, part, steps, form == "deferred")
         for form, part, steps in itertools.product(("immediate", "deferred"), ("conv", "recurrence"), (1, 8))
     },
-    **{f"geometry/{name}": partial(mesh, name) for name in [*ON_MESH, "delaunay3d"]},
+    **{f"geometry/{name}": partial(mesh, name) for name in [*ON_MESH, "camera_rays", "delaunay3d"]},
     "geometry/min_cut": partial(cut, 100),
     **{f"adapters/{kind}": partial(merge, kind) for kind in ("lora", "loha", "lokr")},
 }

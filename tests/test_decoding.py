@@ -59,8 +59,9 @@ def test_unused_slots_count_for_nothing(ops, lengths, rows, causal, dtype, scrat
 
 
 @pytest.mark.parametrize(("heads", "rows", "channels"), [(5, 3, 256), (8, 4, 128), (7, 7, 136), (9, 16, 40)])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_many_rows_share_a_head_of_the_cache(ops, heads, rows, channels, dtype):
+@pytest.mark.parametrize(("dtype", "splits"), [(torch.float16, 128), (torch.bfloat16, 128), (torch.bfloat16, 1)])
+def test_many_rows_share_a_head_of_the_cache(ops, monkeypatch, heads, rows, channels, dtype, splits):
+    monkeypatch.setattr(split, "_MAX_SPLITS", splits)
     q, (k, v) = ops.randn(1, heads, rows, channels, dtype=dtype), ops.randn(2, 1, 1, 1100, channels, dtype=dtype)
     for length in (rows - 1, 130, 1091):
         visible = torch.ones(rows, 1100, dtype=torch.bool, device=ops.device).tril(length - rows)
@@ -139,6 +140,22 @@ def test_keys_far_from_zero_keep_their_steps_across_pages(ops, monkeypatch, dtyp
     out, lse = cache.attend(q, length, backend=ops.backend)
     assert error(out, by_row(dense(q, k, v))) < max(torch.finfo(dtype).eps, 1e-4)
     torch.testing.assert_close(lse, (q.double() @ k.double().mT / 16).logsumexp(3).float(), rtol=0, atol=0.01)
+
+
+@pytest.mark.parametrize("capacity", [512, 20 * 512])
+def test_every_code_counts_and_unused_pages_do_not(ops, monkeypatch, capacity):
+    monkeypatch.setattr(split, "_MAX_SPLITS", 1)
+    q, cache = ops.randn(1, 2, 1, 256, dtype=torch.bfloat16), Int8DecodeCache(1, 1, capacity, ops.device)
+    stored = (cache.key, cache.key_scale), (cache.value, cache.value_scale)
+    for codes, grids in stored:
+        codes.random_(-128, 128), grids.uniform_(0, 0.02)[:, :, 9:].fill_(math.nan)
+    k, v = (decode_pages(*part, slice(None)) for part in stored)
+    for length in (0, 1, min(capacity, 9 * 512 - 3)):
+        out = cache.attend(q, ints([length], ops.device), backend=ops.backend)[0]
+        if length:
+            assert error(out, by_row(dense(q, k[:, :, :length], v[:, :, :length]))) < torch.finfo(q.dtype).eps
+        else:
+            assert not out.any()
 
 
 def test_the_self_check_reaches_the_tensor_cores(emulated, monkeypatch):
@@ -399,4 +416,8 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
     ]:
         assert_refused_by_name(kernels, binding, arguments)
     if hasattr(kernels, "multiply_in_parts"):
-        assert_refused_by_name(kernels, "multiply_in_parts", {**parts, "q": ones(2, 2, 1, 256).bfloat16(), **cache})
+        assert_refused_by_name(
+            kernels,
+            "multiply_in_parts",
+            {**parts, "q": ones(2, 2, 1, 256).bfloat16(), **cache, **results, "out": results["out"].bfloat16()},
+        )

@@ -285,7 +285,6 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
         "connected_components": {"edges": mesh["edges"], "parents": places.int(), "labels": places},
         "morton_codes": {
             "points": POINTS,
-            "directions": POINTS,
             "bounds": places[:6].int(),
             "codes": places,
             "bits": 9,

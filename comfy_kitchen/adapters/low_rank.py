@@ -82,6 +82,11 @@ def _add(matrix: Tensor, terms: Sequence[Tensor], scale: float, out: Tensor | No
     return torch.addcmul(matrix, terms[0], terms[1], value=scale, out=out)
 
 
+def _conversion_bytes(matrix: Tensor, factor: Tensor) -> int:
+    """For each element of a sum. A CPU converts mixed dtypes through copies, and a GPU as it reads."""
+    return 0 if matrix.is_cuda or matrix.dtype == factor.dtype else ELEMENT_BYTES
+
+
 def _merge_in_parts(matrix: Tensor, terms_of: Callable[[slice], Sequence[Tensor]], scale: float) -> Tensor:
     return assemble(lambda rows: _add(matrix[rows], terms_of(rows), scale), row_parts(*matrix.shape), matrix.dtype)
 
@@ -92,11 +97,14 @@ def _merge_products(matrix: Tensor, ups: Sequence[Tensor], downs: Sequence[Tenso
 
     if not is_plain_call(matrix, *ups, *downs):
         return _merge_in_parts(matrix, terms_of, scale)
-    # A CPU converts mixed dtypes through copies, and a GPU as it reads.
-    element_bytes = len(ups) * ups[0].element_size() + (0 if matrix.is_cuda else ELEMENT_BYTES)
-    merged = matrix.new_empty(matrix.shape)
+    merged, held, conversion_bytes = matrix.new_empty(matrix.shape), [], _conversion_bytes(matrix, ups[0])
+    if ups[0].dtype == matrix.dtype:
+        # The result has room for the first product.
+        held = [torch.mm(with_zeros_after_rows(ups[0]), downs[0], out=merged)]
+        ups, downs = ups[1:], downs[1:]
+    element_bytes = sum(up.element_size() for up in ups) + conversion_bytes
     for rows in row_parts(len(matrix), matrix.shape[1], element_bytes):
-        _add(matrix[rows], terms_of(rows), scale, merged[rows])
+        _add(matrix[rows], [*(whole[rows] for whole in held), *terms_of(rows)], scale, merged[rows])
     return merged
 
 
@@ -112,8 +120,6 @@ def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> 
     _checked("lora_merge", "weight", weight, scale, up=up, down=down)
     dtype = _product_dtype(up, down)
     matrix, up, down = _as_matrix(weight, _lora_shape(up, down)), up.to(dtype), down.to(dtype)
-    if dtype == weight.dtype:
-        return torch.addmm(matrix, with_zeros_after_rows(up), down, alpha=scale).reshape(weight.shape)
     return _merge_products(matrix, [up], [down], scale).reshape(weight.shape)
 
 
@@ -158,16 +164,23 @@ def lokr_bypass(x: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0, base: Ten
     return _finish_bypass(_linear(_linear(groups, w2.to(dtype)).mT, w1.to(dtype)).mT.flatten(-2), scale, base)
 
 
+def _merge_kronecker(matrix: Tensor, w1: Tensor, w2: Tensor, scale: float) -> Tensor:
+    """A row of Δ is a row of w1, stretched, times a row of w2, tiled."""
+    blocks = matrix.reshape(len(w1), len(w2), matrix.shape[1])
+    merged, stretched = blocks.new_empty(blocks.shape), w1.repeat_interleave(w2.shape[1], 1)[:, None]
+    element_bytes = w2.element_size() + len(w1) * _conversion_bytes(matrix, w2)
+    for rows in row_parts(len(w2), matrix.shape[1], element_bytes):
+        _add(blocks[:, rows], [stretched, w2[rows].repeat(1, w1.shape[1])], scale, merged[:, rows])
+    return merged
+
+
 def lokr_merge(weight: Tensor, w1: Tensor, w2: Tensor, scale: float = 1.0) -> Tensor:
     """For `Δ = kron(w1, w2)`, reshaped to the weight."""
     _checked("lokr_merge", "weight", weight, scale, w1=w1, w2=w2)
     dtype = _product_dtype(w1, w2)
     matrix, w1, w2 = _as_matrix(weight, _lokr_shape(w1, w2)), w1.to(dtype), w2.to(dtype)
-    if is_plain_call(matrix, w1, w2) and (matrix.is_cuda or dtype == weight.dtype):
-        blocks = matrix.reshape(len(w1), len(w2), w1.shape[1], w2.shape[1])
-        return _add(blocks, [w1[:, None, :, None], w2[:, None]], scale, blocks.new_empty(blocks.shape)).view(
-            weight.shape
-        )
+    if is_plain_call(matrix, w1, w2) and len(w1) <= len(w2):
+        return _merge_kronecker(matrix, w1, w2, scale).view(weight.shape)
 
     def terms_of(part: slice) -> list[Tensor]:
         rows = torch.arange(part.start, part.stop, device=w1.device)

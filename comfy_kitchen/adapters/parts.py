@@ -17,7 +17,7 @@ ELEMENT_BYTES = 12
 
 def row_parts(rows: int, columns: int, element_bytes: int = ELEMENT_BYTES) -> list[slice]:
     """A compiler fuses the temporaries away, so it gets the whole."""
-    if torch.compiler.is_compiling() or rows * columns == 0:
+    if torch.compiler.is_compiling() or rows * columns * element_bytes == 0:
         return [slice(0, rows)]
     step = max(1, scratch.scratch_bytes() // (element_bytes * columns))
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]

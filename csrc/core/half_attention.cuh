@@ -17,15 +17,20 @@ struct KeyChunk {
   __align__(16) uint16_t keys[kKeys][kPitch], values[kKeys][kPitch];
 };
 
+// Which weights a row's total adds up. The tensor core adds the rounded ones, as it sums values that are all 1. That
+// takes fewer instructions and suits the mean, but would leave the total's logarithm only 16 bits.
+enum class Totals { kExact, kRounded };
+
 // A lane's share of its warp's rows, laid out as core/mma.cuh says: two channels of each run of 8, for kOwn rows.
 // The warp sums kWidth of the values' channels.
-template <class T, int kDim, int kWidth = kDim, int kOwn = 2>
+template <class T, int kDim, int kWidth, int kOwn, Totals kTotals>
 struct HalfRows {
-  static constexpr int kRun = KeyChunk<kDim>::kRun, kRuns = kDim / kRun, kSumRuns = kWidth / kRun;
-  static constexpr int kTiles = KeyChunk<kDim>::kKeys / 8, kBlocks = kOwn / 2;
+  using Chunk = KeyChunk<kDim>;
+  static constexpr int kRun = Chunk::kRun, kRuns = kDim / kRun, kSumRuns = kWidth / kRun;
+  static constexpr int kTiles = Chunk::kKeys / 8, kBlocks = kOwn / 2;
 
   uint32_t queries[kBlocks][kRuns / 2][4];
-  float sums[kBlocks][kSumRuns][4] = {}, peak[kOwn], total[kOwn] = {};
+  float sums[kBlocks][kSumRuns + 1][4] = {}, peak[kOwn];
 
   CK_DEVICE HalfRows() {
 #pragma unroll
@@ -38,6 +43,8 @@ struct HalfRows {
 
   CK_DEVICE uint32_t& query(int own, int run) { return queries[own / 2][run / 2][run % 2 * 2 + own % 2]; }
   CK_DEVICE float& sum(int own, int run, int second) { return sums[own / 2][run][own % 2 * 2 + second]; }
+  // An exact one is spread over the four lanes that share the row.
+  CK_DEVICE float& total(int own) { return sum(own, kSumRuns, 0); }
 
   // Zeros where `source` is null, and past the channels.
   CK_DEVICE void load_query(int own, const uint16_t* source, int channels) {
@@ -48,7 +55,7 @@ struct HalfRows {
 
   // `sees(own, tile, second)` is about this lane's first or second key in a tile of 8.
   template <class Sees>
-  CK_DEVICE void meet(const KeyChunk<kDim>& chunk, float scale, Sees sees, int first_channel = 0) {
+  CK_DEVICE void meet(const Chunk& chunk, float scale, Sees sees, int first_channel = 0) {
     Scores scores = {};
     multiply_keys(chunk, scores);
 #pragma unroll
@@ -60,15 +67,10 @@ struct HalfRows {
 #pragma unroll
     for (int i = 0; i < 2 * kTiles * kOwn; ++i) {
       float& score = scores.at(i % kOwn, i / kOwn);
-      total[i % kOwn] += score = power_of_two(score - peak[i % kOwn]);
+      score = power_of_two(score - peak[i % kOwn]);
+      if (kTotals == Totals::kExact) total(i % kOwn) += score;
     }
     add_values(chunk, scores, first_channel);
-  }
-
-  // Over the four lanes that share a row.
-  static CK_DEVICE float row_sum(float own) {
-    own += shuffle_xor(own, 1);
-    return own + shuffle_xor(own, 2);
   }
 
  private:
@@ -81,22 +83,29 @@ struct HalfRows {
     CK_DEVICE float& at(int own, int key) { return tiles[own / 2][key / 2][own % 2 * 2 + key % 2]; }
   };
 
-  CK_DEVICE void multiply_keys(const KeyChunk<kDim>& chunk, Scores& scores) const {
+  CK_DEVICE void multiply_keys(const Chunk& chunk, Scores& scores) const {
     const int lane = threadIdx.x % kWarp;
     const uint32_t first = shared_address(&chunk.keys[lane / 16 * 8 + lane % 8][lane / 8 % 2 * kRun]);
+    // With few tiles, one chain of products for each would leave the tensor core waiting.
+    constexpr bool kInTwoChains = kBlocks * kTiles < 4;
+    Scores others = {};
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
+      Scores& chain = kInTwoChains && step % 2 ? others : scores;
 #pragma unroll
       for (int tile = 0; tile < kTiles; tile += 2) {
         uint32_t right[4];
         load_tiles(right, first + 8 * tile * sizeof(chunk.keys[0]) + 32 * step);
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
-          multiply_add(T{}, scores.tiles[block][tile], queries[block][step], right[0], right[1]);
-          multiply_add(T{}, scores.tiles[block][tile + 1], queries[block][step], right[2], right[3]);
+          multiply_add(T{}, chain.tiles[block][tile], queries[block][step], right[0], right[1]);
+          multiply_add(T{}, chain.tiles[block][tile + 1], queries[block][step], right[2], right[3]);
         }
       }
     }
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles * kOwn && kInTwoChains; ++i)
+      scores.at(i % kOwn, i / kOwn) += others.at(i % kOwn, i / kOwn);
   }
 
   CK_DEVICE void follow_peaks(Scores& scores) {
@@ -116,13 +125,13 @@ struct HalfRows {
       raised = fmaxf(raised, shuffle_xor(raised, 1));
       raised = fmaxf(raised, shuffle_xor(raised, 2));
       const float factor = power_of_two(peak[own] - raised);
-      peak[own] = raised, total[own] *= factor;
+      peak[own] = raised, total(own) *= factor;
 #pragma unroll
       for (int i = 0; i < 2 * kSumRuns; ++i) sum(own, i / 2, i % 2) *= factor;
     }
   }
 
-  CK_DEVICE void add_values(const KeyChunk<kDim>& chunk, const Scores& weights, int first_channel) {
+  CK_DEVICE void add_values(const Chunk& chunk, const Scores& weights, int first_channel) {
     const int lane = threadIdx.x % kWarp;
     const uint32_t first = shared_address(&chunk.values[lane % 16][first_channel + lane / 16 * kRun]);
 #pragma unroll
@@ -143,6 +152,10 @@ struct HalfRows {
           multiply_add(T{}, sums[block][run + 1], left[block], right[2], right[3]);
         }
       }
+      constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
+#pragma unroll
+      for (int block = 0; block < kBlocks && kTotals == Totals::kRounded; ++block)
+        multiply_add(T{}, sums[block][kSumRuns], left[block], kOnes, kOnes);
     }
   }
 };

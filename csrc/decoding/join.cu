@@ -8,12 +8,11 @@
 namespace ck::decoding {
 namespace {
 
-constexpr int kThreads = 128, kRun = Heads::kRun, kAtOnce = 4;
+constexpr int kThreads = 128, kRun = Heads::kRun, kAtOnce = 4, kFewElements = 1 << 13;
 
 struct Params {
   Parts parts;
-  AnyFloats out;  // (batch, steps, heads * channels)
-  float* lse;
+  Results results;
   int lane_bits, run_bits;
   int64_t rows;
 };
@@ -29,20 +28,21 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const Params params) {
 #pragma unroll 1
   for (int first = lane; first < splits; first += kAtOnce * lanes) {
     float2 scales[kAtOnce];
-    Floats<kRun> sums[kAtOnce];
+    Floats<kRun> sums[kAtOnce] = {};
+    const int64_t part = row * splits + first;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      scales[i] = first + i * lanes < splits ? parts.scales[part + i * lanes] : make_float2(-FLT_MAX, 0);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int64_t part = row * splits + min(first + i * lanes, splits - 1);
-      scales[i] = parts.scales[part], sums[i] = load_floats<kRun>(parts.sums + part * parts.channels + channel);
+      if (scales[i].y != 0) sums[i] = load_floats<kRun>(parts.sums + (part + i * lanes) * parts.channels + channel);
     }
     float peak = own.peak;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) peak = fmaxf(peak, scales[i].x);
     own.raise_peak(peak);
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * lanes < splits && scales[i].y != 0) own.add(scales[i].x, sums[i], scales[i].y);
-    }
+    for (int i = 0; i < kAtOnce; ++i) own.add(scales[i].x, sums[i], scales[i].y);
   }
   own.raise_peak(reduce_lanes(own.peak, lanes, [](float a, float b) { return fmaxf(a, b); }));
 #pragma unroll 1
@@ -51,11 +51,8 @@ __global__ void __launch_bounds__(kThreads) join_kernel(const Params params) {
     own.sums = make_floats<kRun>([&](int j) { return own.sums[j] + shuffle_xor(own.sums[j], distance); });
   }
   if (lane || !splits) return;
-
-  const uint32_t step = static_cast<uint32_t>(row) % parts.steps, head = static_cast<uint32_t>(row) / parts.steps;
-  const int64_t place = (int64_t{head / parts.heads} * parts.steps + step) * parts.heads + head % parts.heads;
-  params.out.store(place * parts.channels + channel, own.mean());
-  if (channel == 0) params.lse[row] = (own.peak + log2f(own.total)) / kLog2E;
+  params.results.out.store(Results::offset(parts, row) + channel, own.mean());
+  if (channel == 0) params.results.set_lse(row, own.peak, own.total);
 }
 
 struct Launch {
@@ -70,12 +67,12 @@ struct Launch {
 
 void join_parts(Call& call) {
   const Parts parts = Parts::read(call);
-  const Tensor out = call.tensor("out").floats().packed().aligned(kVectorBytes);
-  out.shape_is({parts.batch, parts.steps, int64_t{parts.heads} * parts.channels});
-  const Tensor lse = read_packed(call, "lse", DType::kFloat32, {parts.batch, parts.heads, parts.steps});
-  const int lane_bits = ceil_log2(std::min<int64_t>(ceil_div(parts.splits, kAtOnce), kWarp));
-  call.run(Launch{
-      {parts, {out.data, out.dtype}, lse.as<float>(), lane_bits, ceil_log2(parts.channels / kRun), lse.numel()}});
+  const Results results = Results::read(call, parts);
+  const int64_t rows = parts.batch * parts.heads * parts.steps;
+  // With fewer lanes to a run, a warp reads whole lines.
+  const int most_lanes = rows * parts.channels > kFewElements ? kWarp / 4 : kWarp;
+  const int lane_bits = ceil_log2(std::min<int64_t>(ceil_div(parts.splits, kAtOnce), most_lanes));
+  call.run(Launch{{parts, results, lane_bits, ceil_log2(parts.channels / kRun), rows}});
 }
 
 const Binding kBinding("join_parts", join_parts);

@@ -20,6 +20,19 @@ CK_DEVICE void prefetch([[maybe_unused]] const AnyFloats& source, [[maybe_unused
 #endif
 }
 
+// Some runs, with one branch on the dtype for all.
+template <int N, int kRuns, class Offset>
+CK_DEVICE void load_runs(Floats<N> (&runs)[kRuns], const AnyFloats& source, Offset offset) {
+  const auto load_as = [&](auto element) {
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      runs[i] = load_floats<N>(static_cast<const decltype(element)*>(source.data) + offset(i));
+  };
+  source.dtype == DType::kFloat32   ? load_as(0.0f)
+  : source.dtype == DType::kFloat16 ? load_as(Float16{})
+                                    : load_as(BFloat16{});
+}
+
 // Elements whose loads are all in flight before the first is needed.
 template <int N>
 class Requested {

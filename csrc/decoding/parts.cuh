@@ -32,6 +32,27 @@ struct Parts {
   }
 };
 
+struct Results {
+  AnyFloats out;  // (batch, steps, heads * channels)
+  float* lse;     // (batch, heads, steps)
+
+  static Results read(Call& call, const Parts& parts) {
+    const Tensor out = call.tensor("out").floats().packed().aligned(kVectorBytes);
+    out.shape_is({parts.batch, parts.steps, int64_t{parts.heads} * parts.channels});
+    return {{out.data, out.dtype},
+            read_packed(call, "lse", DType::kFloat32, {parts.batch, parts.heads, parts.steps}).as<float>()};
+  }
+
+  static CK_DEVICE int64_t offset(const Parts& parts, uint32_t row) {
+    const uint32_t step = row % parts.steps, head = row / parts.steps;
+    return ((int64_t{head / parts.heads} * parts.steps + step) * parts.heads + head % parts.heads) * parts.channels;
+  }
+
+  CK_DEVICE void set_lse(int64_t row, float peak, float total) const {
+    lse[row] = (peak + log2f(total)) * (1 / kLog2E);
+  }
+};
+
 // (batch, heads, rows, channels), read 8 channels at a time.
 struct Heads {
   static constexpr int kRun = 8;

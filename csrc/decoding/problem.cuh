@@ -58,8 +58,9 @@ struct Share {
   const Problem& problem;
   int first_row, rows, head, split, batch, length, begin, end;
 
-  // A share begins at a multiple of `tile`, a power of two, so that no tile crosses a page.
-  CK_DEVICE Share(const Problem& problem, int tile, int least_tiles) : problem(problem) {
+  // A share begins at a multiple of `tile`, a power of two, so that no tile crosses a page. With a part for each page,
+  // `within_page` keeps the whole share from doing so.
+  CK_DEVICE Share(const Problem& problem, int tile, int least_tiles, bool within_page = false) : problem(problem) {
     // Blocks that read the same keys are neighbours, and so find them in the L2 cache.
     unsigned index = blockIdx.x;
     const auto next = [&](unsigned count) {
@@ -72,7 +73,8 @@ struct Share {
     rows = min(problem.block_rows, problem.rows_per_head - first_row);
     const int64_t given = problem.lengths[problem.shares_length ? 0 : batch];
     length = static_cast<int>(min(max(given, int64_t{0}), int64_t{problem.capacity}));
-    const int span = max(((length + tile - 1) / tile + splits - 1) / splits, least_tiles) * tile;
+    const int tiles = max(((length + tile - 1) / tile + splits - 1) / splits, least_tiles);
+    const int span = (within_page ? 1 << (32 - __clz(tiles - 1)) : tiles) * tile;
     begin = split * span, end = min(begin + span, length);
   }
 

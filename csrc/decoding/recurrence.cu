@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kThreads = 512, kWarps = kThreads / kWarp;
 constexpr int kMaxDepth = 128, kSharers = 4, kOwn = kMaxDepth / kSharers, kColumnsPerWarp = kWarp / kSharers;
-constexpr int kRun = 8, kPerLane = kMaxDepth / kWarp;
+constexpr int kRun = 8, kRowsAtOnce = 4, kPerLane = kMaxDepth / kWarp;
 
 struct Params {
   Control control;
@@ -62,24 +62,34 @@ struct Head {
     }
     prefetch({params.state, DType::kFloat32}, int64_t{blockIdx.x} * size, size);
     prefetch(params.norm_weight, 0, params.width);
+#pragma unroll 1
+    for (int row = 0; row < params.steps; ++row) prefetch(params.z, result_row(row), params.width);
   }
 
   template <int N>
   CK_DEVICE void project(float2 (&partials)[kSlots][kWarps]) const {
 #pragma unroll 1
-    for (int row = 0; row < params.steps; ++row) {
-      prefetch(params.z, result_row(row), params.width);
-      float a = 0, b = 0;
+    for (int first = 0; first < params.steps; first += kRowsAtOnce) {
+      float a[kRowsAtOnce] = {}, b[kRowsAtOnce] = {};
 #pragma unroll 1
       for (int i = threadIdx.x * N; i < params.hidden; i += kThreads * N) {
+        Floats<N> x[kRowsAtOnce];
+        load_runs(x, params.x, [&](int r) {
+          return (int64_t{batch} * params.steps + min(first + r, params.steps - 1)) * params.hidden + i;
+        });
         const int64_t own = int64_t{head} * params.hidden + i;
-        const Floats<N> x = params.x.load<N>((int64_t{batch} * params.steps + row) * params.hidden + i);
         const Floats<N> w_a = params.w_a.load<N>(own), w_b = params.w_b.load<N>(own);
 #pragma unroll
-        for (int j = 0; j < N; ++j) a = fmaf(x[j], w_a[j], a), b = fmaf(x[j], w_b[j], b);
+        for (int j = 0; j < N * kRowsAtOnce; ++j) {
+          const int r = j / N;
+          a[r] = fmaf(x[r][j % N], w_a[j % N], a[r]), b[r] = fmaf(x[r][j % N], w_b[j % N], b[r]);
+        }
       }
-      a = reduce_lanes(a, kWarp, Sum{}), b = reduce_lanes(b, kWarp, Sum{});
-      if (threadIdx.x % kWarp == 0) partials[row][threadIdx.x / kWarp] = make_float2(a, b);
+#pragma unroll
+      for (int r = 0; r < kRowsAtOnce; ++r) {
+        const float2 sums = make_float2(reduce_lanes(a[r], kWarp, Sum{}), reduce_lanes(b[r], kWarp, Sum{}));
+        if (threadIdx.x % kWarp == 0) partials[first + r][threadIdx.x / kWarp] = sums;
+      }
     }
   }
 
@@ -139,12 +149,20 @@ struct Head {
       const Token& token = tokens[entry];
       const uint32_t v = own_depth ? params.mixed.load_bits(token.mixed + (first_value() + column) * slots()) : 0;
       float recalled = 0, read = 0;
+      Floats<kOwn> key;
 #pragma unroll
       for (int i = 0; i < kOwn; i += 4) {
-        const Floats<4> q = load_floats<4>(token.q + depth_of(i)), k = load_floats<4>(token.k + depth_of(i));
+        const Floats<4> k = load_floats<4>(token.k + depth_of(i));
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          recalled = fmaf(k[j], state[i + j], recalled), read = fmaf(q[j], state[i + j], read);
+        for (int j = 0; j < 4; ++j) recalled = fmaf(key[i + j] = k[j], state[i + j], recalled);
+      }
+      if (entry >= pending) {
+#pragma unroll
+        for (int i = 0; i < kOwn; i += 4) {
+          const Floats<4> q = load_floats<4>(token.q + depth_of(i));
+#pragma unroll
+          for (int j = 0; j < 4; ++j) read = fmaf(q[j], state[i + j], read);
+        }
       }
 #pragma unroll
       for (int distance = kColumnsPerWarp; distance < kWarp; distance *= 2)
@@ -154,7 +172,7 @@ struct Head {
       if (entry >= pending && own_depth && first == 0)
         params.raw[result_row(token.row) + column] = fmaf(token.overlap, update, decay * read);
       if (token.keeps) {
-        state = make_floats<kOwn>([&](int i) { return fmaf(token.k[depth_of(i)], update, decay * state[i]); });
+        state = make_floats<kOwn>([&](int i) { return fmaf(key[i], update, decay * state[i]); });
       }
       const bool commits = entry == (params.control.words ? pending - 1 : last_entry);
       if (!commits && !params.snapshots) continue;

@@ -9,7 +9,7 @@ namespace {
 constexpr int kPointsPerThread = 16;
 
 struct Params {
-  const float *points, *directions;
+  const float* points;
   uint32_t* bounds;  // zeros at first; then each axis's largest half coordinate, and its negated least, as `ordered`
   void* codes;
   bool is_wide;
@@ -60,8 +60,7 @@ __global__ void __launch_bounds__(kThreads) codes_kernel(const Params params) {
 #pragma unroll
   for (int axis = 0; axis < 3; ++axis) {
     const float share = __saturatef(__fdividef(half_coordinate(params, point, axis) + bounds[3 + axis], side));
-    const uint32_t is_backward = params.directions && params.directions[3 * point + axis] < 0;
-    code = code << 1 | spread(static_cast<uint32_t>(share * ((1 << params.bits) - 1)) | is_backward << params.bits);
+    code = code << 1 | spread(static_cast<uint32_t>(share * ((1 << params.bits) - 1)));
   }
   if (params.is_wide) {
     static_cast<uint64_t*>(params.codes)[point] = code;
@@ -82,17 +81,14 @@ struct Launch {
   }
 };
 
-// With directions, their signs come first, as one more bit of each axis.
 void morton_codes(Call& call) {
   const Tensor points = read_rows(call, "points", 3).dtype_is(DType::kFloat32);
   const int64_t count = points.rows();
-  const float* const directions =
-      call.skip_none() ? nullptr : read_packed(call, "directions", DType::kFloat32, {count, 3}).as<float>();
   uint32_t* const bounds = read_packed(call, "bounds", DType::kInt32, {6}).as<uint32_t>();
   const Tensor codes = call.tensor("codes").shape_is({count});
   const bool is_wide = Indices::of(codes).is_wide;
-  const int bits = static_cast<int>(call.integer("bits", 1, (is_wide ? 21 : 10) - (directions != nullptr)));
-  call.run(Launch{{points.as<float>(), directions, bounds, codes.data, is_wide, bits, count, count}});
+  const int bits = static_cast<int>(call.integer("bits", 1, is_wide ? 21 : 10));
+  call.run(Launch{{points.as<float>(), bounds, codes.data, is_wide, bits, count, count}});
 }
 
 const Binding kBinding("morton_codes", morton_codes);

@@ -56,11 +56,11 @@ struct Params {
   int64_t* found;
 };
 
-__global__ void __launch_bounds__(kThreads) nearest_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, 4) nearest_kernel(const Params params) {
   const int64_t item = params.order.own_query(params.count);
   if (!is_below(item, params.count)) return;
   Nearest query = {Vector::load(params.points, item), params.max_dist * params.max_dist};
-  const int64_t found = params.max_dist > 0 && query.point.is_finite() ? find_best(params.tree, query) : -1;
+  const int64_t found = params.max_dist > 0 && query.point.is_finite() ? Search(params.tree).find_best(query) : -1;
   params.found[item] = found;
   params.distance[item] = found < 0 ? params.max_dist : sqrtf(query.best);
   (query.point + query.offset).store(params.nearest, item);

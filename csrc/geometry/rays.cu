@@ -76,13 +76,13 @@ struct Params {
   int64_t* found;
 };
 
-__global__ void __launch_bounds__(kThreads) rays_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, 4) rays_kernel(const Params params) {
   const int64_t item = params.order.own_query(params.count);
   if (!is_below(item, params.count)) return;
   const Vector origin = Vector::load(params.origins, item), direction = Vector::load(params.directions, item);
   Ray ray(origin, direction, params.tmin, params.tmax, params.culls);
   const bool is_ray = origin.is_finite() && direction.is_finite() && ray.shear.is_finite();
-  params.found[item] = is_ray ? find_best(params.tree, ray) : -1;
+  params.found[item] = is_ray ? Search(params.tree).find_best(ray) : -1;
   params.t[item] = ray.best;
 }
 

@@ -12,7 +12,7 @@ struct Tree {
   const float* triangles;
   const int32_t* index;
   const uint2* child;
-  const float* boxes;
+  const float2* boxes;
   uint32_t inner_nodes;
 
   static Tree read(Call& call) {
@@ -21,7 +21,7 @@ struct Tree {
     triangles.shape_is({count, 3, 3}).require(count >= 1 && count <= kMaxLeaves, "must hold from 1 to 2^30").packed();
     return {triangles.as<float>(), read_packed(call, "index", DType::kInt32, {count}).as<int32_t>(),
             read_packed(call, "child", DType::kInt32, {count - 1, 2}).aligned(8).as<uint2>(),
-            read_packed(call, "box", DType::kFloat32, {2 * count - 1, 6}).aligned(kVectorBytes).as<float>(),
+            read_packed(call, "box", DType::kFloat32, {2 * count - 1, 6}).aligned(8).as<float2>(),
             static_cast<uint32_t>(count - 1)};
   }
 
@@ -30,14 +30,9 @@ struct Tree {
     return make_uint2(min(pair.x, 2 * inner_nodes), min(pair.y, 2 * inner_nodes));
   }
 
-  // In two loads. The longer must be aligned, and so takes the last four numbers of an odd node.
-  CK_DEVICE Box box(uint32_t node) const {
-    const float* const first = boxes + 6 * uint64_t{node};
-    const bool is_odd = node & 1;
-    const Floats<4> four = load_floats<4>(first + (is_odd ? 2 : 0));
-    const Floats<2> two = load_floats<2>(first + (is_odd ? 0 : 4));
-    return {choose(is_odd, {two[0], two[1], four[0]}, {four[0], four[1], four[2]}),
-            choose(is_odd, {four[1], four[2], four[3]}, {four[3], two[0], two[1]})};
+  CK_DEVICE Box box(int64_t node) const {
+    const float2 first = boxes[3 * node], second = boxes[3 * node + 1], third = boxes[3 * node + 2];
+    return {{first.x, first.y, second.x}, {second.y, third.x, third.y}};
   }
 
   CK_DEVICE Triangle triangle(int64_t leaf) const {
@@ -49,31 +44,34 @@ struct Tree {
 // Depth first, the nearer child before the other. A `Query` has its `best` cost so far, and says by `reach(box)` what
 // anything in a box costs at least.
 //
-// Only the last few postponed nodes are stored, which keeps the stack in shared memory at full occupancy. An older one
+// Only the last few postponed nodes are stored, which keeps the stack in shared memory. An older one
 // is found again from the root, by a bit for each level.
 class Search {
  public:
-  static constexpr int kNoLeaf = -1;
+  CK_DEVICE explicit Search(const Tree& tree) : tree_(tree) {}
 
-  CK_DEVICE explicit Search(const Tree& tree) : tree_(tree), visits_left_(2 * tree.inner_nodes + 1) {}
-
-  // The lanes of a warp meet again after this, and so test their triangles together.
+  // The original index of the triangle that last made `query.improve` true, or -1. There is one loop, with one step
+  // for each turn: in nested ones, most lanes would wait for the slowest.
   template <class Query>
-  CK_DEVICE int next_leaf(const Query& query) {
-    while (visits_left_ && (postponed_ || !is_started_)) {
-      bool is_wanted = take_postponed(query) < query.best;
-      // The limits only ever stop a tree that mesh_bvh did not make.
-      while (is_wanted && visits_left_ && level_ < kLevels) {
-        --visits_left_;
-        if (node_ >= tree_.inner_nodes) return node_ - tree_.inner_nodes;
-        is_wanted = descend(query);
+  CK_DEVICE int64_t find_best(Query& query) {
+    int found = -1;
+    bool is_wanted = query.reach(tree_.box(0)) < query.best;
+    // The limits only ever stop a tree that mesh_bvh did not make.
+    for (uint32_t turns_left = 2 * tree_.inner_nodes + 1; turns_left && (is_wanted || postponed_); --turns_left) {
+      if (!is_wanted) is_wanted = take_postponed(query) < query.best;
+      if (!is_wanted) continue;
+      if (node_ < tree_.inner_nodes) {
+        is_wanted = level_ < kLevels && descend(query);
+      } else {
+        if (query.improve(tree_.triangle(node_ - tree_.inner_nodes))) found = node_ - tree_.inner_nodes;
+        is_wanted = false;
       }
     }
-    return kNoLeaf;
+    return found < 0 ? -1 : tree_.index[found];
   }
 
  private:
-  static constexpr int kLevels = 64, kStored = 8;
+  static constexpr int kLevels = 64, kStored = 16;
 
   // A node and its reach.
   static CK_DEVICE uint2& stored(uint32_t place) {
@@ -97,15 +95,12 @@ class Search {
     return fminf(left, right) < query.best;
   }
 
-  // Gives its reach. The first time, that is the root.
+  // Gives its reach.
   template <class Query>
   CK_DEVICE float take_postponed(const Query& query) {
-    if (is_started_) {
-      level_ = kLevels - __clzll(postponed_);
-      const uint64_t bit = uint64_t{1} << (level_ - 1);
-      postponed_ ^= bit, turns_ ^= bit;
-    }
-    is_started_ = true;
+    level_ = kLevels - __clzll(postponed_);
+    const uint64_t bit = uint64_t{1} << (level_ - 1);
+    postponed_ ^= bit, turns_ ^= bit;
     if (held_) {
       const uint2 entry = stored(--top_);
       --held_, node_ = entry.x;
@@ -121,21 +116,9 @@ class Search {
 
   const Tree tree_;
   uint64_t turns_ = 0, postponed_ = 0;
-  uint32_t visits_left_, node_ = 0, top_ = 0;
+  uint32_t node_ = 0, top_ = 0;
   int level_ = 0, held_ = 0;
-  bool is_started_ = false;
 };
-
-// The original index of the triangle that last made `query.improve` true, or -1.
-template <class Query>
-CK_DEVICE int64_t find_best(const Tree& tree, Query& query) {
-  Search search(tree);
-  int found = Search::kNoLeaf;
-  for (int leaf; (leaf = search.next_leaf(query)) != Search::kNoLeaf;) {
-    if (query.improve(tree.triangle(leaf))) found = leaf;
-  }
-  return found == Search::kNoLeaf ? -1 : tree.index[found];
-}
 
 // Neighbouring threads can be given neighbouring queries, whose searches read the same nodes.
 struct QueryOrder {

@@ -42,12 +42,22 @@ struct Axis {
     return max(min(first, keys - static_cast<int>(halo.divisor)), 0);
   }
 
+  // Key `aligned` is where the window of the tile's first query ends if causal, and otherwise its middle.
+  struct Origin {
+    int query, key, aligned;
+  };
+
+  CK_DEVICE Origin origin(int tile) const {
+    const int query = tile * tile_size;
+    return {query, first_of_halo(query), query + keys - queries};
+  }
+
   // The places in the tile that see the key, as far as this axis goes.
-  CK_DEVICE Range viewers(int origin, int key, int size) const {
-    const int first = key - origin - (border == Border::kCausal ? keys - queries : (size - 1) >> 1);
-    const bool moves = border == Border::kMoves;
-    return {moves && key < size ? 0 : min(max(first, 0), tile_size),
-            moves && key >= keys - size ? tile_size : min(max(first + size, 0), tile_size)};
+  CK_DEVICE Range viewers(const Origin& origin, int key, int size) const {
+    const int first = key - origin.aligned - (border == Border::kCausal ? 0 : (size - 1) >> 1);
+    const int margin = border == Border::kMoves ? size : 0;
+    return {key < margin ? 0 : min(max(first, 0), tile_size),
+            key >= keys - margin ? tile_size : min(max(first + size, 0), tile_size)};
   }
 };
 
@@ -115,17 +125,17 @@ struct Key {
 class Tile {
  public:
   struct Origin {
-    int t, h, w;
+    Axis::Origin t, h, w;
   };
 
   // Leaves the batch item in `index`.
   static CK_DEVICE Origin locate(const Boxes& boxes, uint32_t& index) {
-    const int w = boxes.width.tiles.split(index) * boxes.width.tile_size;
-    const int h = boxes.height.tiles.split(index) * boxes.height.tile_size;
-    return {static_cast<int>(boxes.time.tiles.split(index)) * boxes.time.tile_size, h, w};
+    const int w = boxes.width.tiles.split(index), h = boxes.height.tiles.split(index),
+              t = boxes.time.tiles.split(index);
+    return {boxes.time.origin(t), boxes.height.origin(h), boxes.width.origin(w)};
   }
 
-  CK_DEVICE Tile(const Boxes& boxes, Origin origin) : boxes_(boxes), t_(origin.t), h_(origin.h), w_(origin.w) {}
+  CK_DEVICE Tile(const Boxes& boxes, const Origin& origin) : boxes_(boxes), t_(origin.t), h_(origin.h), w_(origin.w) {}
 
   CK_DEVICE int key_count() const {
     return boxes_.time.halo.divisor * boxes_.height.halo.divisor * boxes_.width.halo.divisor;
@@ -134,7 +144,7 @@ class Tile {
   // -1 where the tile overhangs.
   CK_DEVICE int query_token(int query) const {
     const Axis &time = boxes_.time, &height = boxes_.height, &width = boxes_.width;
-    const int t = t_ + time.place(query), h = h_ + height.place(query), w = w_ + width.place(query);
+    const int t = t_.query + time.place(query), h = h_.query + height.place(query), w = w_.query + width.place(query);
     return t < time.queries && h < height.queries && w < width.queries ? (t * height.queries + h) * width.queries + w
                                                                        : -1;
   }
@@ -142,9 +152,8 @@ class Tile {
   CK_DEVICE Key key(uint32_t number, const QuerySets& sets) const {
     if (static_cast<int>(number) >= key_count()) return {-1, {}};
     const Axis &time = boxes_.time, &height = boxes_.height, &width = boxes_.width;
-    const int w = width.first_of_halo(w_) + width.halo.split(number),
-              h = height.first_of_halo(h_) + height.halo.split(number);
-    const int t = time.first_of_halo(t_) + number;
+    const int w = w_.key + width.halo.split(number), h = h_.key + height.halo.split(number);
+    const int t = t_.key + number;
     const bool varies = boxes_.window_planes;
     QuerySet viewers = {{~0u, ~0u, ~0u, ~0u}};
     sets.narrow(viewers, 0, time.viewers(t_, t, time.widest));
@@ -157,7 +166,7 @@ class Tile {
 
  private:
   const Boxes& boxes_;
-  int t_, h_, w_;
+  Axis::Origin t_, h_, w_;
 };
 
 }  // namespace ck::local

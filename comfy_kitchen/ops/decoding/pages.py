@@ -15,7 +15,7 @@ from comfy_kitchen.ops.matrices import with_aligned_rows
 from comfy_kitchen.ops.operands import INDICES, Operands
 from comfy_kitchen.runtime.op import Op
 
-PAGE_ROWS, CHANNELS = 512, 256
+PAGE_ROWS, CHANNELS = split.PAGE_ROWS, 256
 
 
 def update_int8_cache(

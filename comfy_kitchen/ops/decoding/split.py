@@ -13,12 +13,10 @@ from comfy_kitchen.ops.matrices import with_aligned_rows
 from comfy_kitchen.runtime import devices
 
 # As in csrc/decoding/.
-MAX_CHANNELS, _MAX_SLOTS = 256, 2**29
-# One wave, which the registers and shared memory of every card hold at once.
-_BLOCKS_PER_MULTIPROCESSOR = 2
+MAX_CHANNELS, PAGE_ROWS, _MAX_SLOTS, _MAX_PARTS = 256, 512, 2**29, 2**16
 _LEAST_SLOTS, _MAX_SPLITS = 32, 128
 # A part's sums take as many bytes for a row as the cache for a slot, and should stay the lesser share.
-_SLOTS_PER_ROW = 4
+_SLOTS_PER_ROW = 2
 
 
 def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
@@ -34,9 +32,16 @@ def rule(kwargs: Mapping[str, Any]) -> ValidationResult:
 
 
 def _suits_tensor_cores(card: devices.Card, q: Tensor, k: Tensor) -> bool:
-    if card.tier == "simt":
+    if card.tier == "simt" or (
+        k.dtype == torch.int8 and (k.shape[2] > _MAX_PARTS * PAGE_ROWS or not k.is_contiguous())
+    ):
         return False
     return card.is_ampere_or_later if q.dtype == torch.bfloat16 else q.dtype == k.dtype == torch.float16
+
+
+def _resident_blocks(card: devices.Card, channels: int) -> int:
+    """One wave is quickest. This many fit the registers and shared memory of each multiprocessor."""
+    return (3 if card.tier == "sm90" and channels <= 128 else 2) * card.multiprocessors
 
 
 def _rows_per_block(multiplies: bool, channels: int) -> int:
@@ -61,11 +66,18 @@ def attend(
     card, rows = devices.card(q.device), heads // groups * steps
     multiplies = _suits_tensor_cores(card, q, k)
     block_rows = min(rows, _rows_per_block(multiplies, channels))
-    room = _BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // (batch * groups * -(-rows // block_rows))
+    room = _resident_blocks(card, channels) // (batch * groups * -(-rows // block_rows))
     splits = max(1, min(room, capacity // max(_LEAST_SLOTS, _SLOTS_PER_ROW * block_rows), _MAX_SPLITS))
+    if multiplies and k.dtype == torch.int8:
+        splits = max(splits, capacity // PAGE_ROWS)
     sums, scales = (q.new_empty(batch, heads, steps, splits, last, dtype=torch.float32) for last in (channels, 2))
-    attend_in_parts = kernels.multiply_in_parts if multiplies else kernels.attend_in_parts
-    attend_in_parts(sums, scales, *map(with_aligned_rows, (q, k, v)), *grids, lengths.contiguous(), causal)
+    arguments = sums, scales, *map(with_aligned_rows, (q, k, v)), *grids, lengths.contiguous(), causal
     results = new_results(q)
-    kernels.join_parts(sums, scales, *results)
+    if multiplies:
+        kernels.multiply_in_parts(*arguments, *results)
+    else:
+        kernels.attend_in_parts(*arguments)
+    # On tensor cores, a row's only part goes straight to the results.
+    if splits > 1 or not multiplies:
+        kernels.join_parts(sums, scales, *results)
     return results

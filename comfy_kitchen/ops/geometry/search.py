@@ -40,11 +40,11 @@ def check_tree(*parts: Tensor) -> None:
         check_shape(f"bvh.{name}", part, shape)
 
 
-def coherent_order(kernels: Any, points: Tensor, directions: Tensor | None = None) -> Tensor | None:
-    """An order in which like queries follow each other, where there are enough to repay the sort."""
+def coherent_order(kernels: Any, points: Tensor) -> Tensor | None:
+    """An order in which neighbours follow each other, where there are enough to repay the sort."""
     if len(points) < _MANY_QUERIES:
         return None
-    return native_morton_codes(kernels, points, 9, torch.int32, directions).argsort(stable=True)
+    return native_morton_codes(kernels, points, 10, torch.int32).argsort(stable=True)
 
 
 def precise(values: Tensor) -> Tensor:

@@ -53,12 +53,9 @@ def morton_codes(points: Tensor, bits: int) -> Tensor:
     return cells[:, 0] << 2 | cells[:, 1] << 1 | cells[:, 2]
 
 
-def native_morton_codes(
-    kernels: Any, points: Tensor, bits: int, dtype: torch.dtype, directions: Tensor | None = None
-) -> Tensor:
-    """The signs of any `directions` come first, as one more bit of each axis."""
+def native_morton_codes(kernels: Any, points: Tensor, bits: int, dtype: torch.dtype) -> Tensor:
     codes = points.new_empty(len(points), dtype=dtype)
-    kernels.morton_codes(points.contiguous(), directions, points.new_zeros(6, dtype=torch.int32), codes, bits)
+    kernels.morton_codes(points.contiguous(), points.new_zeros(6, dtype=torch.int32), codes, bits)
     return codes
 
 

@@ -53,6 +53,7 @@ def attend(
     windows = [size for box in boxes for size in box[1:]] if len(boxes) > 1 else []
     out = new_like(q)
     tensors = [with_aligned_rows(x.flatten(1, 3)) for x in (q, k, v)]
+    tensors = [x if x.stride(1) < 2**31 else x.contiguous() for x in tensors]
     scale = q.shape[5] ** -0.5 if scale is None else scale
     kernels.attend_to_boxes(*tensors, out.flatten(1, 3), scale, *(number for axis in axes for number in axis), *windows)
     return out

@@ -17,12 +17,17 @@ constexpr int kWarpQueries = warp_queries(kDim);
 // (batch, tokens, heads, channels)
 struct Tokens {
   uint16_t* data;
-  int64_t batch_stride, token_stride, head_stride;
+  int64_t batch_stride, head_stride;
+  uint32_t token_bytes;
 
   static Tokens of(const Tensor& tensor) {
     tensor.require(tensor.columns() % kRun == 0 && tensor.stride(0) == 1 && tensor.rows_aligned(kRun),
                    "rows must be made of whole, aligned vectors of 8");
-    return {tensor.as<uint16_t>(), tensor.stride(3), tensor.stride(2), tensor.stride(1)};
+    tensor.require(tensor.extent(2) == 1 || tensor.stride(2) <= INT32_MAX, "tokens must be less than 4 GB apart");
+    return {tensor.as<uint16_t>(), tensor.stride(3), tensor.stride(1), static_cast<uint32_t>(2 * tensor.stride(2))};
+  }
+  CK_DEVICE uint16_t* at(uint16_t* first, uint32_t token) const {
+    return reinterpret_cast<uint16_t*>(reinterpret_cast<char*>(first) + uint64_t{token} * token_bytes);
   }
   CK_DEVICE uint16_t* first(int batch, int head) const { return data + batch * batch_stride + head * head_stride; }
 };
@@ -40,7 +45,7 @@ struct Params {
 template <int kDim>
 struct Halo {
   using Chunk = KeyChunk<kDim>;
-  static constexpr int kParts = kDim > 64 ? 1 : 2, kKeys = Chunk::kKeys, kTurnKeys = kParts * kKeys;
+  static constexpr int kParts = (kDim > 64 ? 32 : 64) / Chunk::kKeys, kKeys = Chunk::kKeys, kTurnKeys = kParts * kKeys;
   // Each thread looks one key up, which lasts for some turns. The keys of twice as many are listed.
   static constexpr int kLookupTurns = kThreads / kTurnKeys, kListed = 2 * kThreads;
 
@@ -49,7 +54,7 @@ struct Halo {
   // No registers are free for these.
   uint16_t *k, *v, *out;
   Tile::Origin origin;
-  int tokens[kListed];
+  __align__(16) int tokens[kListed];
   __align__(8) uint32_t viewers[kWarps][kListed];
 
   static CK_DEVICE int turns(const Tile& tile) { return (tile.key_count() + kTurnKeys - 1) / kTurnKeys; }
@@ -65,64 +70,65 @@ struct Halo {
   }
 
   CK_DEVICE void request(const Params& params, unsigned turn) {
-    constexpr int kRuns = kDim / kRun;
-    const int first_row = threadIdx.x / kRuns, channel = threadIdx.x % kRuns * kRun;
+    constexpr int kRuns = kDim / kRun, kOwn = kTurnKeys * kRuns / kThreads;
+    const uint32_t first = threadIdx.x / kRuns * kOwn;
+    const int channel = threadIdx.x % kRuns * kRun;
     const bool has_channel = channel < params.channels;
-    const uint16_t *const keys = k + (has_channel ? channel : 0), *const values = v + (has_channel ? channel : 0);
+    uint16_t *const keys = k + (has_channel ? channel : 0), *const values = v + (has_channel ? channel : 0);
+    const auto own = Pack<int, kOwn>::load(&tokens[entry(turn, 0) + first]);
+    Chunk& chunk = chunks[turn % 2][first / kKeys];
 #pragma unroll
-    for (int pass = 0; pass < kTurnKeys; pass += kThreads / kRuns) {
-      const int row = pass % kKeys + first_row, token = tokens[entry(turn, pass / kKeys) + row];
-      const uint32_t source = max(token, 0);
-      Chunk& chunk = chunks[turn % 2][pass / kKeys];
-      copy_async(shared_address(&chunk.keys[row][channel]), keys + source * params.k.token_stride,
-                 token >= 0 && has_channel);
-      copy_async(shared_address(&chunk.values[row][channel]), values + source * params.v.token_stride,
-                 token >= 0 && has_channel);
+    for (int i = 0; i < kOwn; ++i) {
+      const int token = own.words[i], row = first % kKeys + i;
+      const bool exists = token >= 0 && has_channel;
+      copy_async(shared_address(&chunk.keys[row][channel]), params.k.at(keys, max(token, 0)), exists);
+      copy_async(shared_address(&chunk.values[row][channel]), params.v.at(values, max(token, 0)), exists);
     }
     commit_copies();
   }
 };
 
 template <class T, int kDim>
-struct Rows : HalfRows<T, kDim, kDim, kWarpQueries<kDim> / 8> {
+struct Rows : HalfRows<T, kDim, kDim, kWarpQueries<kDim> / 8, Totals::kRounded> {
   static constexpr int kOwn = kWarpQueries<kDim> / 8;
-  using Base = HalfRows<T, kDim, kDim, kOwn>;
+  using Base = HalfRows<T, kDim, kDim, kOwn, Totals::kRounded>;
 
   static CK_DEVICE int token(const Tile& tile, int own) {
     return tile.query_token(threadIdx.x / kWarp * kWarpQueries<kDim> + Base::row(own));
   }
 
-  CK_DEVICE void load(const Params& params, const Tile& tile, const uint16_t* q) {
+  CK_DEVICE void load(const Params& params, const Tile& tile, uint16_t* q) {
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
       const int source = token(tile, own);
-      this->load_query(own, source < 0 ? nullptr : q + source * params.q.token_stride, params.channels);
+      this->load_query(own, source < 0 ? nullptr : params.q.at(q, source), params.channels);
     }
   }
 
   CK_DEVICE void meet(const Halo<kDim>& halo, unsigned turn, int part, float scale) {
     const uint32_t* const viewers = &halo.viewers[threadIdx.x / kWarp][halo.entry(turn, part)];
-    if (!any_lane(viewers[threadIdx.x % kWarp])) return;
-    // Opaque, so that one instruction turns the four bits into conditions.
+    if (!any_lane(viewers[threadIdx.x % halo.kKeys])) return;
+    // One instruction turns a lane's bits into conditions, if they are opaque and start at bit 1.
     int own_bits[Base::kTiles][2];
 #pragma unroll
-    for (int i = 0; i < 2 * Base::kTiles; ++i)
-      own_bits[i / 2][i % 2] =
-          opaque(Pack<uint32_t, 2>::load(viewers + Base::channel(i / 2)).words[i % 2] >> Base::row(0));
+    for (int i = 0; i < 2 * Base::kTiles; ++i) {
+      const uint32_t all = Pack<uint32_t, 2>::load(viewers + Base::channel(i / 2)).words[i % 2];
+      own_bits[i / 2][i % 2] = opaque(__funnelshift_r(all, all, Base::row(0) - 1));
+    }
     Base::meet(halo.chunks[turn % 2][part], scale,
-               [&](int own, int tile, int second) { return own_bits[tile][second] >> own & 1; });
+               [&](int own, int tile, int second) { return own_bits[tile][second] & 2 << own; });
   }
 
   CK_DEVICE void store(const Params& params, const Tile& tile, uint16_t* out) {
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
-      const float factor = __fdividef(1.0f, Base::row_sum(this->total[own]));
+      const float factor = __fdividef(1.0f, this->total(own));
       const int target = token(tile, own);
 #pragma unroll
       for (int run = 0; run < Base::kRuns; ++run) {
         if (target < 0 || run * kRun >= params.channels) continue;
         const uint32_t pair = Format<T>::encode(this->sum(own, run, 0) * factor, this->sum(own, run, 1) * factor);
-        Pack<uint16_t, 2>{{pair}}.store(out + target * params.out.token_stride + Base::channel(run));
+        Pack<uint16_t, 2>{{pair}}.store(params.out.at(out, target) + Base::channel(run));
       }
     }
   }
@@ -153,8 +159,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) attend_kernel(const
     __syncthreads();
     if (is_below(turn + 1, turns)) halo.request(params, turn + 1);
     if (turn + 2 < turns && (turn + 2) % halo.kLookupTurns == 0) halo.look_up({params.boxes, halo.origin}, turn + 2);
-#pragma unroll 1
-    for (int part = 0; part < halo.kParts && turn >= 0; ++part) rows.meet(halo, turn, part, params.scale);
+    if (turn < 0) continue;
+#pragma unroll
+    for (int part = 0; part < halo.kParts; ++part) rows.meet(halo, turn, part, params.scale);
   }
   rows.store(params, {params.boxes, halo.origin}, halo.out);
 }

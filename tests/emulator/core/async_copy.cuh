@@ -15,6 +15,8 @@ inline char shared_base;
 inline uint32_t shared_address(const void* pointer) { return static_cast<const char*>(pointer) - &shared_base; }
 inline char* shared_pointer(uint32_t address) { return &shared_base + static_cast<int32_t>(address); }
 
+inline void prefetch_line(const void*) {}
+
 using Copies = std::vector<std::pair<uint4*, uint4>>;
 inline Copies open_copies[kMaxBlockThreads];
 inline std::deque<Copies> committed_copies[kMaxBlockThreads];
