@@ -66,7 +66,7 @@ struct Channel {
   }
 };
 
-__global__ void __launch_bounds__(kWarp* kMaxTokens) convolve_kernel(const Params params) {
+__global__ void __launch_bounds__(kWarp* kMaxTokens, 4) convolve_kernel(const Params params) {
   const int64_t item = int64_t{blockIdx.x} * kWarp + threadIdx.x;
   const bool exists = item < params.count;
   const Control& control = params.control;

@@ -56,7 +56,7 @@ struct Params {
   int64_t* found;
 };
 
-__global__ void __launch_bounds__(kThreads, 4) nearest_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, kLeastBlocks) nearest_kernel(const Params params) {
   const int64_t item = params.order.own_query(params.count);
   if (!is_below(item, params.count)) return;
   Nearest query = {Vector::load(params.points, item), params.max_dist * params.max_dist};

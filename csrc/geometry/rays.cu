@@ -76,7 +76,7 @@ struct Params {
   int64_t* found;
 };
 
-__global__ void __launch_bounds__(kThreads, 4) rays_kernel(const Params params) {
+__global__ void __launch_bounds__(kThreads, kLeastBlocks) rays_kernel(const Params params) {
   const int64_t item = params.order.own_query(params.count);
   if (!is_below(item, params.count)) return;
   const Vector origin = Vector::load(params.origins, item), direction = Vector::load(params.directions, item);

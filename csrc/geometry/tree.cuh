@@ -7,6 +7,8 @@
 namespace ck::geometry {
 
 constexpr int64_t kMaxLeaves = int64_t{1} << 30;
+// Keeps nvcc from spilling a search's registers. An MI300 has shared memory for fewer.
+constexpr int kLeastBlocks = CK_CUDA_ARCH ? 4 : 1;
 
 struct Tree {
   const float* triangles;

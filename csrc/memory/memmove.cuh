@@ -51,8 +51,8 @@ CK_DEVICE void wait_for_readers(const MoveParams& params, uint32_t tile) {
   __threadfence();
 }
 
-// Against spills, which Hopper does not have. 0 is no bound.
-constexpr int kLeastBlocks = CK_CUDA_ARCH == 900 ? 0 : 4;
+// Against spills, which Hopper and AMD cards do not have. 0 is no bound.
+constexpr int kLeastBlocks = CK_CUDA_ARCH == 900 || CK_CUDA_ARCH == 0 ? 0 : 4;
 
 __global__ void __launch_bounds__(kThreads, kLeastBlocks) move_kernel(const MoveParams params) {
   __shared__ uint4 staged[kTileVectors + 1];

@@ -21,11 +21,18 @@ struct EncodeParams {
   uint32_t noise_key;
 };
 
-template <class T>
-CK_DEVICE Run rotated_run(const void* weight, int64_t offset, bool exists, int rotation) {
-  const Run values = exists ? load_floats<kRun>(static_cast<const T*>(weight) + offset) : Run{};
-  const bool guarded = may_overflow<T>(peak_of(values));
-  return round_in_range<T>(rotated(values, rotation, guarded, FLT_MAX), guarded ? FLT_MAX : 0.0f);
+// The dtypes share one copy of the rotation, which is most of the kernel's code.
+CK_DEVICE Run rotated_run(const AnyFloats& weight, int64_t offset, bool exists, int rotation) {
+  const auto by_dtype = [&](auto step) {
+    return weight.dtype == DType::kBFloat16  ? step(BFloat16{})
+           : weight.dtype == DType::kFloat16 ? step(Float16{})
+                                             : step(0.0f);
+  };
+  const Run values = exists ? weight.load<kRun>(offset) : Run{};
+  const float peak = peak_of(values);
+  const bool guarded = by_dtype([&](auto element) { return may_overflow<decltype(element)>(peak); });
+  const Run turned = rotated(values, rotation, guarded, FLT_MAX);
+  return by_dtype([&](auto element) { return round_in_range<decltype(element)>(turned, guarded ? FLT_MAX : 0.0f); });
 }
 
 // Hands `body` each run of the block's row. The lanes of the last warp that lie past the row get zeros.
@@ -34,12 +41,7 @@ CK_DEVICE void for_each_run(const EncodeParams& params, Body body) {
 #pragma unroll 1
   for (uint32_t run = threadIdx.x; run / kWarp * kWarp < params.out.runs; run += blockDim.x) {
     const bool exists = run < params.out.runs;
-    const int64_t offset = blockIdx.x * params.row_stride + run * kRun;
-    const AnyFloats& weight = params.weight;
-    body(run, exists,
-         weight.dtype == DType::kBFloat16  ? rotated_run<BFloat16>(weight.data, offset, exists, params.rotation)
-         : weight.dtype == DType::kFloat16 ? rotated_run<Float16>(weight.data, offset, exists, params.rotation)
-                                           : rotated_run<float>(weight.data, offset, exists, params.rotation));
+    body(run, exists, rotated_run(params.weight, blockIdx.x * params.row_stride + run * kRun, exists, params.rotation));
   }
 }
 
