@@ -13,7 +13,7 @@ from support import planner_on_cpu
 
 from comfy_kitchen.checks.cases import FAMILIES, cases_of
 from comfy_kitchen.ops import integer_product, integer_sums, scaled_product
-from comfy_kitchen.runtime import devices, trust
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.explain import ProductWitness
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.selector import selection
@@ -75,10 +75,7 @@ def table(kernels):
     for family in FAMILIES:
         cases = {case.op: case for case in cases_of(family, torch.bfloat16, torch.device("cpu"))}
         cells = {
-            name: " | ".join(
-                f"{COMPILED if family in trust.UNTRIED_FAMILIES else mark} {_cell(kernels, case, card)}"
-                for card, mark in cards.values()
-            )
+            name: " | ".join(f"{mark} {_cell(kernels, case, card)}" for card, mark in cards.values())
             for name, case in cases.items()
         }
         lines += [f"| {_label(list(names))} | {row} |" for row, names in itertools.groupby(cells, cells.get)]

@@ -98,19 +98,13 @@ def test_a_fault_warns_once_and_stops_one_family_on_one_gpu(machine):
 def test_only_what_the_project_has_run_goes_unchecked(monkeypatch, card, platform, typed, is_checked):
     monkeypatch.setenv(trust.SETTING, typed)
     monkeypatch.setattr(trust, "sys", SimpleNamespace(platform=platform))
-    assert trust.needs_check("norm", card) is is_checked
-
-
-def test_a_family_that_never_ran_is_checked_on_hopper_too(monkeypatch):
-    monkeypatch.delenv(trust.SETTING)
-    assert FAMILIES.keys() > trust.UNTRIED_FAMILIES
-    assert all(trust.needs_check(family, HOPPER) for family in trust.UNTRIED_FAMILIES)
+    assert trust.needs_check(card) is is_checked
 
 
 def test_a_setting_that_makes_no_sense_is_named_and_ignored(monkeypatch):
     monkeypatch.setenv(trust.SETTING, "maybe")
     with pytest.warns(RuntimeWarning, match=trust.SETTING):
-        assert trust.needs_check("norm", RTX)
+        assert trust.needs_check(RTX)
 
 
 def test_a_lack_of_memory_settles_nothing(machine):

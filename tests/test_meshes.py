@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from support import assert_refused_by_name, assert_same_bits, laid_out, layouts, small_scratch
 
 import comfy_kitchen as ck
-from comfy_kitchen.ops.geometry import search
 
 
 def call(target, name, *arguments, **options):
@@ -96,7 +95,7 @@ def test_a_tree_deeper_than_the_kernels_stack(tiered):
 
 
 def test_many_queries_are_sorted_and_large_searches_split(tiered, monkeypatch):
-    monkeypatch.setattr(search, "_MANY_QUERIES", 10)
+    monkeypatch.setattr("comfy_kitchen.ops.geometry.nearest._MANY_QUERIES", 10)
     with small_scratch(20_000):
         assert_nearest(tiered, soup(50), torch.randn(30, 3))
         assert_hits(tiered, soup(50), torch.randn(30, 3), torch.randn(30, 3))
@@ -268,7 +267,7 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
     counts, places = torch.zeros(16), torch.zeros(16).long()
     corners = {"faces": FACES, "tickets": FACES.flatten().int()}
     stars = {"starts": torch.zeros(17).int(), **dict.fromkeys(["rims", "links"], torch.zeros(FACES.numel(), 2).int())}
-    rays = {"origins": POINTS, "directions": POINTS, "order": places, "tmin": 0, "tmax": math.inf, "culls": False}
+    rays = {"origins": POINTS, "directions": POINTS, "tmin": 0, "tmax": math.inf, "culls": False}
     mesh = {"vertices": POINTS, "edges": torch.zeros(16, 2).int(), "positions": POINTS, "cos": 0.0}
     bindings = {
         "link_tree": {"keys": BVH.index.long(), "pyramid": torch.zeros(64, 6), "child": BVH.child, "box": BVH.box[:17]},

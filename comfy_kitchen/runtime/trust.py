@@ -15,8 +15,6 @@ from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.notice import warn
 
 SETTING = "COMFY_KITCHEN_SELF_CHECK"
-# The project has run these on no GPU at all, so they are checked on Hopper too.
-UNTRIED_FAMILIES = frozenset({"decoding", "geometry", "local", "vae"})
 _SPELLINGS = {
     **dict.fromkeys(("1", "on", "true", "yes"), True),
     **dict.fromkeys(("0", "off", "false", "no"), False),
@@ -52,13 +50,13 @@ def is_suspended() -> bool:
     return _thread.is_checking or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def needs_check(family: str, card: devices.Card) -> bool:
+def needs_check(card: devices.Card) -> bool:
     typed = os.environ.get(SETTING, "")
     word = typed.strip(" \t\r\n\"'").lower()
     if word not in _SPELLINGS:
         warn(f"{SETTING}={typed!r} is ignored: use on, off or auto.")
     wanted = _SPELLINGS.get(word)
-    is_tried = card.tier == "sm90" and sys.platform == "linux" and family not in UNTRIED_FAMILIES
+    is_tried = card.tier == "sm90" and sys.platform == "linux"
     return not is_tried if wanted is None else wanted
 
 
@@ -85,7 +83,7 @@ def objection(family: str, device: torch.device) -> str | None:
         return None
     with _one_at_a_time:
         if key not in _verdicts:
-            fault = _check_apart(family, device) if needs_check(family, key[2]) else None
+            fault = _check_apart(family, device) if needs_check(key[2]) else None
             _verdicts[key] = fault and f"the {family} kernels failed their check on GPU {device.index} ({fault})"
             if fault:
                 warn(

@@ -50,14 +50,14 @@ struct Params {
   Tree tree;
   const float* points;
   int64_t count;
-  QueryOrder order;
+  const int64_t* order;  // if given, it hands neighbouring threads points whose searches read the same nodes
   float max_dist;
   float *distance, *nearest;
   int64_t* found;
 };
 
 __global__ void __launch_bounds__(kThreads, kLeastBlocks) nearest_kernel(const Params params) {
-  const int64_t item = params.order.own_query(params.count);
+  const int64_t item = params.order && own_item() < params.count ? params.order[own_item()] : own_item();
   if (!is_below(item, params.count)) return;
   Nearest query = {Vector::load(params.points, item), params.max_dist * params.max_dist};
   const int64_t found = params.max_dist > 0 && query.point.is_finite() ? Search(params.tree).find_best(query) : -1;
@@ -73,7 +73,7 @@ void closest_point(Call& call) {
   const Params params = {tree,
                          points.as<float>(),
                          count,
-                         QueryOrder::read(call, count),
+                         call.skip_none() ? nullptr : read_packed(call, "order", DType::kInt64, {count}).as<int64_t>(),
                          call.not_nan("max_dist"),
                          read_packed(call, "distance", DType::kFloat32, {count}).as<float>(),
                          read_packed(call, "nearest", DType::kFloat32, {count, 3}).as<float>(),

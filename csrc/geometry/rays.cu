@@ -69,7 +69,6 @@ struct Params {
   Tree tree;
   const float *origins, *directions;
   int64_t count;
-  QueryOrder order;
   float tmin, tmax;
   bool culls;
   float* t;
@@ -77,8 +76,8 @@ struct Params {
 };
 
 __global__ void __launch_bounds__(kThreads, kLeastBlocks) rays_kernel(const Params params) {
-  const int64_t item = params.order.own_query(params.count);
-  if (!is_below(item, params.count)) return;
+  const int64_t item = own_item();
+  if (item >= params.count) return;
   const Vector origin = Vector::load(params.origins, item), direction = Vector::load(params.directions, item);
   Ray ray(origin, direction, params.tmin, params.tmax, params.culls);
   const bool is_ray = origin.is_finite() && direction.is_finite() && ray.shear.is_finite();
@@ -94,7 +93,6 @@ void closest_hit(Call& call) {
                          origins.as<float>(),
                          read_packed(call, "directions", DType::kFloat32, {count, 3}).as<float>(),
                          count,
-                         QueryOrder::read(call, count),
                          call.not_nan("tmin"),
                          call.not_nan("tmax"),
                          call.flag("cull_backface"),

@@ -122,19 +122,4 @@ class Search {
   int level_ = 0, held_ = 0;
 };
 
-// Neighbouring threads can be given neighbouring queries, whose searches read the same nodes.
-struct QueryOrder {
-  const int64_t* order;
-
-  static QueryOrder read(Call& call, int64_t count) {
-    return {call.skip_none() ? nullptr : read_packed(call, "order", DType::kInt64, {count}).as<int64_t>()};
-  }
-
-  // Out of range for a thread that has none.
-  CK_DEVICE int64_t own_query(int64_t count) const {
-    const int64_t item = own_item();
-    return order && item < count ? order[item] : item;
-  }
-};
-
 }  // namespace ck::geometry

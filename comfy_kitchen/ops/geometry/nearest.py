@@ -10,10 +10,12 @@ from torch import Tensor
 
 from comfy_kitchen.ops.geometry import search
 from comfy_kitchen.ops.geometry.arguments import float32, require_columns, require_number
-from comfy_kitchen.ops.geometry.tree import MeshBVH
+from comfy_kitchen.ops.geometry.tree import MeshBVH, native_morton_codes
 from comfy_kitchen.ops.matrices import aligned
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import row_limits_rule
+
+_MANY_QUERIES = 1 << 16
 
 
 def closest_point_on_mesh(
@@ -86,9 +88,16 @@ def _eager(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return state.best.float(), nearest, found
 
 
+def _coherent_order(kernels: Any, points: Tensor) -> Tensor | None:
+    """An order in which neighbours follow each other, where there are enough to repay the sort. Rays never do."""
+    if len(points) < _MANY_QUERIES:
+        return None
+    return native_morton_codes(kernels, points, 10, torch.int32).argsort(stable=True)
+
+
 def _native(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     tensors, results = [aligned(tensor) for tensor in arguments[:5]], _new_results(*arguments)
-    kernels.closest_point(*tensors, search.coherent_order(kernels, tensors[4]), arguments[5], *results)
+    kernels.closest_point(*tensors, _coherent_order(kernels, tensors[4]), arguments[5], *results)
     return results
 
 

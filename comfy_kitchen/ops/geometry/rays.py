@@ -89,7 +89,7 @@ def _eager(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _native(kernels: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
     tensors, results = [aligned(tensor) for tensor in arguments[:6]], _new_results(*arguments)
-    kernels.closest_hit(*tensors, search.coherent_order(kernels, tensors[4]), *arguments[6:], *results)
+    kernels.closest_hit(*tensors, *arguments[6:], *results)
     return results
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ParamConstraint
 from comfy_kitchen.ops.geometry.arguments import float32, require_range
-from comfy_kitchen.ops.geometry.tree import MeshBVH, native_morton_codes
+from comfy_kitchen.ops.geometry.tree import MeshBVH
 from comfy_kitchen.ops.matrices import check_shape
 from comfy_kitchen.runtime import scratch
 
@@ -23,7 +23,6 @@ TREE_PARAMS = {"triangles": float32(3), "index": _INT32, "child": _INT32, "box":
 Cost = Callable[[Tensor, Tensor], Tensor]
 
 _LEVELS, _BEAM, _PAIR_BYTES = 64, 4, 1024
-_MANY_QUERIES = 1 << 16
 
 
 def parts_of(bvh: Any) -> tuple[Any, ...]:
@@ -38,13 +37,6 @@ def check_tree(*parts: Tensor) -> None:
         MeshBVH._fields, parts, [(count, 3, 3), (count,), (count - 1, 2), (2 * count - 1, 6)], strict=True
     ):
         check_shape(f"bvh.{name}", part, shape)
-
-
-def coherent_order(kernels: Any, points: Tensor) -> Tensor | None:
-    """An order in which neighbours follow each other, where there are enough to repay the sort."""
-    if len(points) < _MANY_QUERIES:
-        return None
-    return native_morton_codes(kernels, points, 10, torch.int32).argsort(stable=True)
 
 
 def precise(values: Tensor) -> Tensor:
