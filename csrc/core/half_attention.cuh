@@ -46,13 +46,6 @@ struct HalfRows {
   // An exact one is spread over the four lanes that share the row.
   CK_DEVICE float& total(int own) { return sum(own, kSumRuns, 0); }
 
-  // Zeros where `source` is null, and past the channels.
-  CK_DEVICE void load_query(int own, const uint16_t* source, int channels) {
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      query(own, run) = source && run * kRun < channels ? Pack<uint16_t, 2>::load(source + channel(run)).words[0] : 0;
-  }
-
   // `sees(own, tile, second)` is about this lane's first or second key in a tile of 8.
   template <class Sees>
   CK_DEVICE void meet(const Chunk& chunk, float scale, Sees sees, int first_channel = 0) {

@@ -63,7 +63,8 @@ struct Axis {
 
 struct Boxes {
   Axis time, height, width;
-  int window_planes;  // 0 if all planes have the widest window
+  bool are_views_wide;  // whether each warp sees over half of the halo, along the first axis that the warps divide
+  int window_planes;    // 0 if all planes have the widest window
   struct {
     int height, width;
   } windows[kMaxPlanes];
@@ -84,6 +85,9 @@ struct Boxes {
         if (cost < least) least = cost, time.set_tile(t, h + w), height.set_tile(h, w), width.set_tile(w, 0);
       }
     }
+    const Axis& divided = time.tile_size > 1 ? time : height;
+    const int seen = divided.halo_size(std::max(ceil_log2(divided.tile_size) - kWarpBits, 0));
+    are_views_wide = 2u * seen > divided.halo.divisor;
   }
 };
 

@@ -43,7 +43,14 @@ struct Rows : HalfRows<T, kDim, kWidth, 2, Totals::kExact> {
 
   CK_DEVICE void load(const Share& share) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) this->load_query(half, source(share, half), share.problem.parts.channels);
+    for (int half = 0; half < 2; ++half) {
+      const uint16_t* const row = source(share, half);
+#pragma unroll
+      for (int run = 0; run < Base::kRuns; ++run) {
+        const bool exists = run * Base::kRun < share.problem.parts.channels;
+        this->query(half, run) = exists ? Pack<uint16_t, 2>::load(row + Base::channel(run)).words[0] : 0;
+      }
+    }
   }
 
   // q · (middle + step * code) is q · middle + (q * step) · code.

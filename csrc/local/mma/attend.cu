@@ -41,7 +41,7 @@ struct Params {
 };
 
 // In shared memory. A turn takes a chunk from each of kParts even parts of the halo: most warps see only some of it,
-// and so have about equal work between two barriers.
+// and so have about equal work between two barriers. Where they see more than half, that needs the second backwards.
 template <int kDim>
 struct Halo {
   using Chunk = KeyChunk<kDim>;
@@ -60,9 +60,19 @@ struct Halo {
   static CK_DEVICE int turns(const Tile& tile) { return (tile.key_count() + kTurnKeys - 1) / kTurnKeys; }
   static CK_DEVICE int entry(unsigned turn, int part) { return turn * kTurnKeys % kListed + part * kKeys; }
 
-  CK_DEVICE void look_up(const Tile& tile, int first_turn) {
+  // A warp's queries and results pass through its share of the chunks that the turn would use, to move in whole lines.
+  using Staging = uint16_t[kWarpQueries<kDim>][Chunk::kPitch];
+  static_assert(kWarps * sizeof(Staging) == kParts * sizeof(Chunk));
+
+  CK_DEVICE Staging& staging(unsigned turn) {
+    return reinterpret_cast<Staging*>(chunks[turn % 2])[threadIdx.x / kWarp];
+  }
+
+  CK_DEVICE void look_up(const Boxes& boxes, int first_turn) {
+    const Tile tile(boxes, origin);
     const int turn = first_turn + threadIdx.x / kTurnKeys, part = threadIdx.x / kKeys % kParts;
-    const Key key = tile.key((part * turns(tile) + turn) * kKeys + threadIdx.x % kKeys, sets);
+    const int chunk = part && boxes.are_views_wide ? 2 * turns(tile) - 1 - turn : part * turns(tile) + turn;
+    const Key key = tile.key(chunk * kKeys + threadIdx.x % kKeys, sets);
     const int own = entry(first_turn, 0) + threadIdx.x;
     tokens[own] = key.token;
 #pragma unroll
@@ -93,15 +103,36 @@ struct Rows : HalfRows<T, kDim, kDim, kWarpQueries<kDim> / 8, Totals::kRounded> 
   static constexpr int kOwn = kWarpQueries<kDim> / 8;
   using Base = HalfRows<T, kDim, kDim, kOwn, Totals::kRounded>;
 
-  static CK_DEVICE int token(const Tile& tile, int own) {
-    return tile.query_token(threadIdx.x / kWarp * kWarpQueries<kDim> + Base::row(own));
+  using Staging = typename Halo<kDim>::Staging;
+
+  // Hands `move(staged, token, channel)` the lane's share of the runs, with a token of -1 for those that do not exist.
+  // The staging area has the first rows of all lanes, then their second rows, and so on.
+  template <class Move>
+  static CK_DEVICE void for_each_run(Staging& staging, const Params& params, const Tile& tile, Move move) {
+    const int lane = threadIdx.x % kWarp, channel = lane % Base::kRuns * kRun;
+    const int own_token =
+        tile.query_token(threadIdx.x / kWarp * kWarpQueries<kDim> + lane % 8 * kOwn + lane / 8 % kOwn);
+#pragma unroll
+    for (int first = 0; first < kWarpQueries<kDim>; first += kWarp / Base::kRuns) {
+      const int row = first + lane / Base::kRuns, token = from_lane(own_token, row);
+      move(&staging[row][channel], channel < params.channels ? token : -1, channel);
+    }
   }
 
-  CK_DEVICE void load(const Params& params, const Tile& tile, uint16_t* q) {
+  static CK_DEVICE void request(Staging& staging, const Params& params, const Tile& tile, uint16_t* q) {
+    for_each_run(staging, params, tile, [&](uint16_t* staged, int token, int channel) {
+      copy_async(shared_address(staged), token < 0 ? q : params.q.at(q + channel, token), token >= 0);
+    });
+    commit_copies();
+  }
+
+  CK_DEVICE void load(const Staging& staging) {
+    const int lane = threadIdx.x % kWarp;
 #pragma unroll
-    for (int own = 0; own < kOwn; ++own) {
-      const int source = token(tile, own);
-      this->load_query(own, source < 0 ? nullptr : params.q.at(q, source), params.channels);
+    for (int i = 0; i < Base::kBlocks * kDim / 16; ++i) {
+      const int block = i % Base::kBlocks, step = i / Base::kBlocks;
+      load_tiles(this->queries[block][step],
+                 shared_address(&staging[16 * block + lane % 16][16 * step + lane / 16 * kRun]));
     }
   }
 
@@ -119,18 +150,20 @@ struct Rows : HalfRows<T, kDim, kDim, kWarpQueries<kDim> / 8, Totals::kRounded> 
                [&](int own, int tile, int second) { return own_bits[tile][second] & 2 << own; });
   }
 
-  CK_DEVICE void store(const Params& params, const Tile& tile, uint16_t* out) {
+  CK_DEVICE void store(Staging& staging, const Params& params, const Tile& tile, uint16_t* out) {
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
       const float factor = __fdividef(1.0f, this->total(own));
-      const int target = token(tile, own);
 #pragma unroll
       for (int run = 0; run < Base::kRuns; ++run) {
-        if (target < 0 || run * kRun >= params.channels) continue;
         const uint32_t pair = Format<T>::encode(this->sum(own, run, 0) * factor, this->sum(own, run, 1) * factor);
-        Pack<uint16_t, 2>{{pair}}.store(params.out.at(out, target) + Base::channel(run));
+        Pack<uint16_t, 2>{{pair}}.store(&staging[8 * own + threadIdx.x % kWarp / 4][Base::channel(run)]);
       }
     }
+    sync_lanes();
+    for_each_run(staging, params, tile, [&](const uint16_t* staged, int token, int channel) {
+      if (token >= 0) Pack<uint16_t, kRun>::load(staged).store(params.out.at(out + channel, token));
+    });
   }
 };
 
@@ -150,20 +183,26 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) attend_kernel(const
     halo.out = params.out.first(batch, head), halo.origin = origin;
   }
   Rows<T, kDim> rows;
-  rows.load(params, tile, params.q.first(batch, head));
+  rows.request(halo.staging(1), params, tile, params.q.first(batch, head));
   halo.sets.fill(params.boxes, kWarpQueries<kDim>);
+  __syncthreads();
+  halo.look_up(params.boxes, 0);
+  __syncthreads();
+  halo.request(params, 0);
+  wait_for_copies<1>();
+  sync_lanes();
+  rows.load(halo.staging(1));
   // A key is looked up two turns ahead, and requested one.
 #pragma unroll 1
-  for (int turn = -2; turn < turns; ++turn) {
+  for (int turn = 0; turn < turns; ++turn) {
     wait_for_copies<0>();
     __syncthreads();
-    if (is_below(turn + 1, turns)) halo.request(params, turn + 1);
-    if (turn + 2 < turns && (turn + 2) % halo.kLookupTurns == 0) halo.look_up({params.boxes, halo.origin}, turn + 2);
-    if (turn < 0) continue;
+    if (turn + 1 < turns) halo.request(params, turn + 1);
+    if (turn + 2 < turns && (turn + 2) % halo.kLookupTurns == 0) halo.look_up(params.boxes, turn + 2);
 #pragma unroll
     for (int part = 0; part < halo.kParts; ++part) rows.meet(halo, turn, part, params.scale);
   }
-  rows.store(params, {params.boxes, halo.origin}, halo.out);
+  rows.store(halo.staging(turns), params, {params.boxes, halo.origin}, halo.out);
 }
 
 struct Launch {
