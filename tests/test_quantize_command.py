@@ -95,9 +95,9 @@ def test_the_file_is_what_comfyui_reads(tensors, run, name):
     layer = torch.nn.Linear(256, 128, dtype=torch.bfloat16)
     ck.load_model(layer, "out.safetensors", prefix=f"{LINEARS[0]}.")
     reported = next(item["error"] for item in report["layers"] if item["name"] == LINEARS[0])
-    assert (
-        0 < reported == pytest.approx(relative_error(layer.weight.dequantize(), tensors[f"{LINEARS[0]}.weight"]), 1e-4)
-    )
+    # NVFP4 decodes with other roundings on a GPU, where the command measured.
+    decoded = layer.weight.to("cuda" if torch.cuda.is_available() else "cpu").dequantize().cpu()
+    assert 0 < reported == pytest.approx(relative_error(decoded, tensors[f"{LINEARS[0]}.weight"]), 1e-4)
     assert reported < 0.2
 
 
