@@ -156,7 +156,7 @@ def measure(call: Call) -> float:
     start = time.perf_counter()
     call()
     elapsed = 1e6 * (time.perf_counter() - start)
-    return microseconds(call, 7 if elapsed < 1e6 else 1) if torch.cuda.is_available() else elapsed
+    return microseconds(call, 51 if elapsed < 1e6 else 1) if torch.cuda.is_available() else elapsed
 
 
 @torch.inference_mode()

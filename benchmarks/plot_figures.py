@@ -13,11 +13,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-MODELS = ("Flux", "Wan")
-RATIO, PLAIN = "against the release", ("torch's", "plain PyTorch")
+# By the first word of a column of times: what its bars are called, and how far they lie from the middle of their row.
+SERIES = {"Flux": ("Flux", -0.2), "Wan": ("Wan", 0.2), "Time": ("as named", 0)}
+PLAIN = ("torch's", "plain PyTorch")
 
 Table = list[list[str]]
-# For each row's name, its speed-up on each model that has one.
+# For each row's name, its speed-up in each series that has one.
 SpeedUps = dict[str, dict[str, float]]
 
 
@@ -32,17 +33,19 @@ def number(cell: str) -> float:
 
 
 def speed_ups(page: str) -> tuple[SpeedUps, SpeedUps]:
-    """Against the release, and against plain PyTorch where that is a table's first row."""
+    """Against the release, and against plain PyTorch where that is a column or a table's first row."""
     over_release: SpeedUps = {}
     over_plain: SpeedUps = {}
     for header, *rows in tables(page):
         for column, title in enumerate(header):
-            if not (model := re.fullmatch(rf"({'|'.join(MODELS)}), [µm]s", title)):
+            if not (model := re.fullmatch(rf"({'|'.join(SERIES)}), [µm]s", title)):
                 continue
             for row in (row for row in rows if row[column]):
                 name = row[0] if header[0] != "Block" else f"block: {row[0]}"
-                if header[column + 1] == RATIO and row[column + 1]:
-                    over_release.setdefault(name, {})[model[1]] = number(row[column + 1])
+                beside = dict(zip(header[column + 1 : column + 3], row[column + 1 :], strict=False))
+                for other, panel in (("the release", over_release), ("plain PyTorch", over_plain)):
+                    if cell := beside.get(f"against {other}"):
+                        panel.setdefault(name, {})[model[1]] = number(cell)
                 # A layer of a few rows does less work than the first row's.
                 if rows[0][0].startswith(PLAIN) and row is not rows[0] and not re.search(r"\d rows?$", name):
                     over_plain.setdefault(name, {})[model[1]] = number(rows[0][column]) / number(row[column])
@@ -61,12 +64,12 @@ def plot(page: str, path: Path) -> None:
     panels = speed_ups(page)
     heights = [len(panel) for panel in panels]
     figure, all_axes = pyplot.subplots(
-        2, sharex=True, height_ratios=heights, figsize=(9, 1 + sum(heights) / 5), layout="constrained"
+        2, sharex=True, height_ratios=heights, figsize=(10, 1 + sum(heights) / 5), layout="constrained"
     )
     for axes, panel, other in zip(all_axes, panels, ("release 0.2.44", "plain PyTorch in bfloat16"), strict=True):
-        for place, model in enumerate(MODELS):
-            found = {row + 0.4 * place - 0.2: item[model] for row, item in enumerate(panel.values()) if model in item}
-            axes.barh(list(found), [ratio - 1 for ratio in found.values()], 0.4, left=1, label=model)
+        for series, (label, shift) in SERIES.items():
+            found = {row + shift: item[series] for row, item in enumerate(panel.values()) if series in item}
+            axes.barh(list(found), [ratio - 1 for ratio in found.values()], 0.4, left=1, label=label)
         axes.set(title=f"Speed on an H100, as a multiple of {other}", xscale="log", ylim=(len(panel) - 0.4, -0.6))
         axes.set_yticks(range(len(panel)), list(panel))
         axes.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 1.5, 2, 3, 5, 7)), major_formatter="{x:g}")
