@@ -44,10 +44,11 @@ def timed_once(monkeypatch):
 @pytest.mark.usefixtures("timed_once")
 def test_every_block_is_fused(target):
     rows, text = compare(target, "fp32")
-    if target.device == "cuda" and not target.is_native:
-        assert text.count("as before, since none of its steps can be fused on this device") == 5
-        return
     assert_all_blocks_fused(rows)
+    if target.device == "cuda" and not target.is_native:
+        assert "fused: nothing" in text
+        assert "  a CUDA graph" in text
+        return
     plain, fused, int8, w4a8, exact, sparse = (row["error"] for row in rows.values())
     assert plain == 0 <= fused < 1e-5 < int8 < 0.02 < w4a8 < 0.15
     assert exact == sparse == int8  # too few tokens for either approximate attention

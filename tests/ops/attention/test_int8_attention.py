@@ -83,7 +83,7 @@ def test_each_item_of_a_batch_has_its_own_padding(any_card, masked):
     k += 10 * any_card.randn(4, 2, 1, 64)
     columns = torch.arange(300, device=q.device)
     keep = torch.stack([columns >= 0, columns % 3 == 0, columns >= 236, columns < 0])[:, None, None]
-    mask = keep if masked is False else torch.where(keep, any_card.randn(300), masked)
+    mask = keep if masked is False else torch.where(keep, any_card.randn(300).float(), masked)
     want = dense(q, k, v, attn_mask=mask)
     k[1:3] = k[1:3].where(keep[1:3].mT, math.nan)
     got, lse = attend(any_card, q, k, v, attn_mask=mask, return_lse=True)

@@ -163,8 +163,8 @@ def test_a_float_input_never_meets_a_whole_decoded_weight(target, kind, mode):
 )
 def test_scratch_memory_is_bounded(layer, arch):
     name, arguments = call_of(layer, 1024, 8192, 2048, "cuda")
-    out = getattr(ck, name)(**arguments)
     with as_card(arch), small_scratch(4 << 20):
+        out = getattr(ck, name)(**arguments)  # cuBLAS takes its workspace at its first call
         peak = peak_bytes(lambda: getattr(ck, name)(**arguments, out=out), out.device)
         # The codes take half of x's bytes, and are copied once where rows need padding.
         assert peak <= 1.1 * scratch.scratch_bytes() + arguments["x"].nbytes
