@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from comfy_kitchen.checks.case import Case, Inputs, eager
+from comfy_kitchen.runtime import devices
 
 _LIMIT = 0.04
 _INT8 = {"precision": "int8"}
@@ -19,6 +20,8 @@ def dense(inputs: Inputs) -> Iterator[Case]:
     yield Case("int8_attention", (q, k, v, None, inputs.floats(70, 200)), _INT8, "masked", _LIMIT)
     yield Case("int8_attention", (q, k, v, None, inputs.floats(200) > 0), _INT8, "padded", _LIMIT)
     yield Case("int8_attention_with_lse", (q, k, v), {**_INT8, "is_causal": True, "tokens_first": True}, limit=_LIMIT)
+    if inputs.dtype != torch.float32 and devices.device_info(inputs.device).has_wgmma:
+        yield Case("int8_attention", (q, k, v), {"precision": "exact"}, "exact")
     others = (1, 2, 70, 200, 128), inputs.dtype
     yield Case("attend_quantized", (*eager("quantize_attention", q, k, v), *others), limit=_LIMIT)
     yield Case(

@@ -110,8 +110,10 @@ def explain(op: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Expla
         return Explanation(declared.name, backend, declined=declined)
 
     if declared.handover and (passed_over := declared.handover(*arguments)):
-        declined[f"{backend}/{passed_over[0]}"] = passed_over[1]
-        return Explanation(declared.name, backend, declined=declined)
+        passed_kernel, why, goes_to_torch = passed_over
+        declined[f"{backend}/{passed_kernel}"] = why
+        if goes_to_torch:
+            return Explanation(declared.name, backend, declined=declined)
     planner = Planner(selection.module)
     with torch.no_grad(), (witness := MatmulWitness()):
         declared.native(planner, *arguments)

@@ -59,8 +59,8 @@ class Op(Dispatcher[Result, Unpack[Arguments]]):
         the argument `residual`. Such an op needs no `fake`.
     specialize: in place of `native`, for an op whose decisions cost host time. It takes what `native` would, under the
         same condition as `check`, and returns the function of the arguments that serves while that verdict is cached.
-    handover: for an op whose `native` leaves some calls to torch. It gives `explain` the kernel that is passed over and
-        the reason, or None.
+    handover: for an op whose `native` passes over its main kernel for some calls. It gives `explain` that kernel, the
+        reason and whether torch serves the call; or None.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Op(Dispatcher[Result, Unpack[Arguments]]):
         overlapping_target: str | None = None,
         result: Callable[[Unpack[Arguments]], tuple[Sequence[int], torch.dtype]] | None = None,
         specialize: Specialize | None = None,
-        handover: Callable[[Unpack[Arguments]], tuple[str, str] | None] | None = None,
+        handover: Callable[[Unpack[Arguments]], tuple[str, str, bool] | None] | None = None,
     ) -> None:
         self.name = function.__name__
         self.function = function

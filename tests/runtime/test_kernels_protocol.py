@@ -105,6 +105,7 @@ CALLS = [
     ("int8_attention_simt", *ATTENTION),
     ("int8_attention_mma", *ATTENTION),
     ("int8_attention_sm90", 132, *ATTENTION),
+    ("exact_attention_sm90", *[QKV] * 4, f32(1, 2, 128), 1.0, False, 3, 132),
     ("neighborhood_attention_mma", *[f16(1, 8, 1, 64)] * 4, 1.0, *(2, 0, 2, 1) * 3),
     ("split_kv_simt", *SPLIT_KV),
     ("split_kv_mma", *SPLIT_KV, *OUTPUT),

@@ -1,4 +1,4 @@
-"""Dense attention: a FlashAttention loop on quantized q, k and v in the manner of SageAttention, or else torch's."""
+"""Dense attention: a FlashAttention loop on quantized q, k and v in the manner of SageAttention, or else exact."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from comfy_kitchen.ops.attention import arguments, choice, dense_native, exact, layout, masks, native
+from comfy_kitchen.ops.attention import arguments, choice, dense_native, exact, exact_native, layout, masks, native
 from comfy_kitchen.ops.attention.eager import attend_head, default_scale
 from comfy_kitchen.ops.common.planning import by_name
 from comfy_kitchen.runtime import devices
@@ -124,10 +124,18 @@ class _Call(NamedTuple):
     def exact_reason(self) -> str | None:
         return choice.exact_reason(self.q, self.k, self.v, self.attn_mask, self.is_causal, self.precision)
 
+    def has_exact_kernel(self) -> bool:
+        return exact_native.supports(self.q, self.attn_mask)
+
+    def prefers_exact_kernel(self) -> bool:
+        return self.has_exact_kernel() and exact_native.is_preferred(self.q, self.k)
+
     def for_lse(self) -> _Call:
-        """Torch's attention gives no log-sum-exp, so it does not compete."""
+        """Torch's attention gives no log-sum-exp, so only our own exact kernel competes."""
         if self.precision != "auto":
             return self
+        if self.has_exact_kernel():
+            return self._replace(precision="exact" if self.exact_reason() else "int8")
         keys = min(self.q.shape[2], self.k.shape[2]) if self.is_causal else self.k.shape[2]
         return self._replace(precision="exact" if keys < choice.MIN_KEYS else "int8")
 
@@ -165,23 +173,36 @@ def _in_8_bits(kernels: Kernels, call: _Call, lse: Tensor | None = None) -> Tens
     return dense_native.attend(kernels, *call.operands(), call.is_causal, call.tokens_first, lse)
 
 
+def _in_16_bits(kernels: Kernels, call: _Call, lse: Tensor | None = None) -> Tensor:
+    (q, k, v, scale, _), result = call.operands(), call.empty_result()
+    out = result.transpose(1, 2) if call.tokens_first else result
+    exact_native.attend(kernels, q, k, v, scale, call.is_causal, out, lse)
+    return result
+
+
 def _native(kernels: Kernels, *given: Any) -> Tensor:
     if not (call := _Call(*given)).exact_reason():
         return _in_8_bits(kernels, call)
+    if call.prefers_exact_kernel():
+        return _in_16_bits(kernels, call)
     result = exact.attend(*call.operands(), call.is_causal)
     return (result.transpose(1, 2) if call.tokens_first else result).contiguous()
 
 
 def _with_lse(kernels: Kernels | None, call: _Call) -> tuple[Tensor, Tensor]:
     lse = call.empty_lse()
-    if kernels is None or call.for_lse().precision == "exact":
-        return _eager(call, lse), lse
-    return _in_8_bits(kernels, call, lse), lse
+    if kernels is not None and call.for_lse().precision == "int8":
+        return _in_8_bits(kernels, call, lse), lse
+    if kernels is not None and call.has_exact_kernel():
+        return _in_16_bits(kernels, call, lse), lse
+    return _eager(call, lse), lse
 
 
-def _handover(call: _Call) -> tuple[str, str] | None:
-    reason = call.exact_reason()
-    return (native.INT8_ATTENTION.select(devices.device_info(call.q.device)).name, reason) if reason else None
+def _handover(call: _Call) -> tuple[str, str, bool] | None:
+    if not (reason := call.exact_reason()):
+        return None
+    passed_over = native.INT8_ATTENTION.select(devices.device_info(call.q.device))
+    return passed_over.name, reason, not call.prefers_exact_kernel()
 
 
 def _prepare(*given: Any) -> tuple[Any, ...]:

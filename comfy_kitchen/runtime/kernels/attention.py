@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class AttentionKernels(Protocol):
-    """INT8, sparse and neighborhood attention."""
+    """INT8, exact, sparse and neighborhood attention."""
 
     def attention_statistics(
         self,
@@ -218,6 +218,21 @@ class AttentionKernels(Protocol):
         /,
     ) -> None:
         """As `int8_attention_simt`."""
+
+    def exact_attention_sm90(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        scale: float,
+        is_causal: bool,
+        consumers: int,
+        num_sms: int,
+        /,
+    ) -> None:
+        """FlashAttention in 16 bits, in tiles of 64 queries for each of `consumers`. `scale` must not be negative."""
 
     def neighborhood_attention_mma(
         self,

@@ -62,6 +62,14 @@ class Mbarrier {
         : "memory");
   }
 
+  CK_DEVICE void tma_load(uint32_t target, const TensorMap& map, int batch, int head, int row, int byte) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
+        "l"(&map), "r"(address_), "r"(byte), "r"(row), "r"(head), "r"(batch)
+        : "memory");
+  }
+
  private:
   uint32_t address_;
 };

@@ -32,21 +32,38 @@ inline auto* find_map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-// For a matrix from Tensor::as_matrix. The calling thread must have a current context.
-inline TensorMap make_tensor_map(const View& matrix, int box_rows) {
+// Of bytes, with the innermost axis first. The calling thread must have a current context.
+template <int kRank>
+TensorMap encode_tensor_map(void* data, const cuuint64_t (&extents)[kRank], const cuuint64_t (&strides)[kRank - 1],
+                            int box_rows) {
   static auto* const encode = find_map_encoder();
-  const cuuint64_t size = info(matrix.dtype).bytes;
-  const cuuint64_t extents[] = {matrix.columns() * size, static_cast<cuuint64_t>(matrix.rows())};
-  const cuuint64_t stride = matrix.strides[0] * size;
-  const cuuint32_t box[] = {kSwizzleBytes, static_cast<cuuint32_t>(box_rows)}, element_strides[] = {1, 1};
+  const cuuint32_t box[] = {kSwizzleBytes, static_cast<cuuint32_t>(box_rows), 1, 1}, element_strides[] = {1, 1, 1, 1};
+  static_assert(kRank <= 4);
   CUtensorMap encoded;
-  const CUresult status = encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix.data, extents, &stride, box,
+  const CUresult status = encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, kRank, data, extents, strides, box,
                                  element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw GpuError("describing a matrix: driver error " + std::to_string(status));
   TensorMap map;
   std::memcpy(&map, &encoded, sizeof(map));
   return map;
+}
+
+// For a matrix from Tensor::as_matrix.
+inline TensorMap make_tensor_map(const View& matrix, int box_rows) {
+  const cuuint64_t size = info(matrix.dtype).bytes;
+  return encode_tensor_map<2>(matrix.data, {matrix.columns() * size, static_cast<cuuint64_t>(matrix.rows())},
+                              {matrix.strides[0] * size}, box_rows);
+}
+
+// For (batch, heads, rows, columns) with aligned rows and no expanded axis. A box lies within one head.
+inline TensorMap make_heads_tensor_map(const View& heads, int box_rows) {
+  const cuuint64_t size = info(heads.dtype).bytes;
+  const auto extent = [&](int back) { return static_cast<cuuint64_t>(heads.extent(back)); };
+  // An axis of extent 1 needs a valid stride too.
+  const auto stride = [&](int back) { return (extent(back) == 1 ? extent(0) : heads.stride(back)) * size; };
+  return encode_tensor_map<4>(heads.data, {extent(0) * size, extent(1), extent(2), extent(3)},
+                              {stride(1), stride(2), stride(3)}, box_rows);
 }
 
 }  // namespace ck::sm90

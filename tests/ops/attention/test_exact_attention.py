@@ -10,13 +10,14 @@ from support.exact_attention import dense, error, qkv
 from support.targets import FLOATS, assert_same_bits, broadcastable, floats, layouts, small_scratch
 
 import comfy_kitchen as ck
-from comfy_kitchen.ops.attention import choice, exact
+from comfy_kitchen.ops.attention import choice, exact, exact_native
 from comfy_kitchen.runtime import devices
 
 
 @pytest.fixture(params=[exact.FUSED, None], ids=["fused", "chunked"])
 def torchs(request, tiered, monkeypatch):
     """On a CPU too, torch's attention is called as on cards with and without a fused kernel."""
+    monkeypatch.setattr(exact_native, "supports", lambda *_: False)
     if tiered.device == "cpu" or request.param is None:
         monkeypatch.setattr(exact, "fused_kernel", lambda *_: request.param)
     return tiered
@@ -113,7 +114,7 @@ def test_the_rule_of_each_tier(monkeypatch, card, fused, sizes, options, reason)
 @pytest.mark.gpu
 def test_explain_shows_the_choice(native_tier):
     few, many = (ck.explain(ck.int8_attention, *qkv(native_tier, 4096, keys)) for keys in (77, 4096))
-    assert few.kernel is None
+    assert few.kernel == ("exact_attention_sm90" if many.tier == "sm90" else None)
     assert "1,024 keys" in few.declined[f"{many.backend}/{many.kernel}"]
 
 
