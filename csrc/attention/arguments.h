@@ -43,16 +43,15 @@ struct Codes {
   }
 };
 
-// float32 (heads, blocks, per_channel * head_dim).
+// float32 (heads, blocks, head_dim).
 struct BlockStatistics {
   float* data;
   int64_t heads, blocks, head_dim;
 
-  static BlockStatistics read(Call& call, const char* name, int per_channel) {
+  static BlockStatistics read(Call& call, const char* name) {
     const Tensor x = call.tensor(name).dtype_is(DType::kFloat32).contiguous().aligned(16);
-    const int64_t heads = x.extent(2), blocks = x.extent(1), head_dim = x.columns() / per_channel;
-    x.require(x.rank == 3 && x.numel() == heads * blocks * head_dim * per_channel && x.numel() > 0 &&
-                  (head_dim == 64 || head_dim == 128 || head_dim == 256),
+    const int64_t heads = x.extent(2), blocks = x.extent(1), head_dim = x.columns();
+    x.require(x.rank == 3 && x.numel() > 0 && (head_dim == 64 || head_dim == 128 || head_dim == 256),
               "must be heads x blocks x the statistics of a head_dim of 64, 128 or 256");
     x.require(blocks <= kMaxBlocks && heads <= INT32_MAX / blocks, "has more blocks than 32-bit indices hold");
     return {x.as<float>(), heads, blocks, head_dim};
@@ -108,26 +107,39 @@ inline void require_vectors(const Tensor& x) {
             "the last axis must be contiguous, in whole, aligned vectors of 8");
 }
 
-// Reads order and block_lengths, either of which may be None.
-inline Tokens read_tokens(Call& call, const Tensor& x, int64_t blocks, int64_t head_dim) {
+inline Tokens tokens_in_order(const Tensor& x, int64_t head_dim) {
   x.floats().require(x.rank == 4 && x.numel() > 0, "must be batch x heads x tokens x head_dim, each at least 1");
   x.require(x.extent(1) <= kMaxBlocks * kBlockSize && x.extent(3) * x.extent(2) <= INT32_MAX, "is too large");
   x.require(x.columns() <= head_dim, "has a larger head_dim than the codes");
   require_vectors(x);
   const auto tokens = static_cast<int>(x.extent(1));
-  Tokens read{x.data,
-              x.stride(3),
-              x.stride(2),
-              x.stride(1),
-              static_cast<int>(x.extent(2)),
-              tokens,
-              static_cast<int>(x.columns()),
-              nullptr,
-              0,
-              tokens,
-              nullptr};
+  return {x.data,
+          x.stride(3),
+          x.stride(2),
+          x.stride(1),
+          static_cast<int>(x.extent(2)),
+          tokens,
+          static_cast<int>(x.columns()),
+          nullptr,
+          0,
+          tokens,
+          nullptr};
+}
+
+// Reads a tensor that is cut into blocks as `x` is.
+inline Tokens read_tokens_like(Call& call, const char* name, const Tensor& x, Tokens tokens) {
+  const Tensor other = call.tensor(name).dtype_is(x.dtype).shaped_like(x);
+  require_vectors(other);
+  tokens.data = other.data, tokens.batch_stride = other.stride(3), tokens.head_stride = other.stride(2);
+  tokens.token_stride = other.stride(1);
+  return tokens;
+}
+
+// Reads order and block_lengths, either of which may be None.
+inline Tokens read_tokens(Call& call, const Tensor& x, int64_t blocks, int64_t head_dim) {
+  Tokens read = tokens_in_order(x, head_dim);
   if (call.skip_none()) {
-    x.require(ceil_div(tokens, kBlockSize) == blocks, "must have the tokens of the codes' blocks");
+    x.require(ceil_div(read.tokens, kBlockSize) == blocks, "must have the tokens of the codes' blocks");
   } else {
     const Tensor order = call.tensor("order").dtype_is(DType::kInt32);
     order.require(ceil_div(order.columns(), kBlockSize) == blocks, "must have the positions of the codes' blocks");

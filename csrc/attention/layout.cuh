@@ -33,7 +33,8 @@ struct alignas(16) KeyBlockMeta {
   float scales[4];
   int length;  // the keys from here on are masked
   int first_column;
-  int unused[2];
+  int live_blocks;  // in a head's first block: those from here on are empty. 0 if any may have keys.
+  int unused;
 };
 
 // Quantized K and V, head after head.

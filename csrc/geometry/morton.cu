@@ -1,4 +1,5 @@
 // Morton codes within the cube around the finite points, as in ops/geometry/bvh.py.
+#include "core/ordered.cuh"
 #include "core/reduce.cuh"
 #include "geometry/items.cuh"
 
@@ -16,12 +17,6 @@ struct Params {
   int bits;
   int64_t point_count, count;
 };
-
-CK_DEVICE uint32_t ordered(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-CK_DEVICE float unordered(uint32_t bits) { return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits); }
 
 // Halved so that no difference overflows. NaN unless finite.
 CK_DEVICE float half_coordinate(const Params& params, int64_t point, int axis) {

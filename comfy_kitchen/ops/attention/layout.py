@@ -49,6 +49,16 @@ class Rows(NamedTuple):
 IN_ORDER = Rows()
 
 
+class Attended(NamedTuple):
+    """The keys that a mask leaves, as a list or as flags. csrc/attention/attended.cuh describes both."""
+
+    kept: Tensor | None = None
+    flags: Tensor | None = None
+
+
+ALL_KEYS = Attended()
+
+
 class Queries(NamedTuple):
     codes: Tensor
     scales: Tensor
@@ -74,7 +84,7 @@ class FloatQueries(NamedTuple):
 
 
 class KVBlocks(NamedTuple):
-    """The codes of k and v. `key_meta` has each block's K scales, its length and its first position."""
+    """The codes of k and v. `key_meta` has each block's K scales, length and first position, and the live blocks."""
 
     keys: Tensor
     key_meta: Tensor

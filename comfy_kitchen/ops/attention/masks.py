@@ -26,6 +26,13 @@ def compact(mask: Tensor) -> Tensor:
     return narrow.masked_fill_((narrow == -math.inf) & (mask.double() > -math.inf), torch.finfo(torch.float32).min)
 
 
+def for_kernels(mask: Tensor, keys: int) -> Tensor:
+    """Compact, but with a contiguous row of all keys, and a bool as uint8."""
+    mask = compact(mask).expand(-1, -1, -1, keys)
+    mask = mask if mask.stride(3) == 1 else mask.contiguous()
+    return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+
+
 def of_rows(mask: Tensor | None, is_causal: bool, rows: slice, k: Tensor) -> Tensor | None:
     """The part of a compact mask, or of the causal one, for some queries."""
     if is_causal:

@@ -12,9 +12,11 @@ from torch.nn import functional
 
 from comfy_kitchen.ops.attention import masks
 from comfy_kitchen.ops.attention.layout import (
+    ALL_KEYS,
     DENSE,
     IN_ORDER,
     VECTOR,
+    Attended,
     FloatQueries,
     KVBlocks,
     Output,
@@ -24,13 +26,11 @@ from comfy_kitchen.ops.attention.layout import (
     count_blocks,
     padded_head_dim,
 )
-from comfy_kitchen.ops.common.chunking import ceil_div
 from comfy_kitchen.ops.common.strides import has_aligned_rows
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.kernel_table import Kernel, KernelTable
 from comfy_kitchen.runtime.kernels import Kernels
 
-SMOOTHING_SAMPLES = 512
 _NO_EXTRA_BLOCKS = None, None, None
 
 _Optional = Tensor | None
@@ -78,7 +78,7 @@ INT8_ATTENTION: KernelTable[[], Callable[[Kernels, devices.DeviceInfo], _Attend]
 class QuantizedKV(NamedTuple):
     blocks: KVBlocks
     value_ranges: Tensor  # (heads, 2, dim): for each channel of v, the value of code 0, negated, and that of code 255
-    value_means: Tensor
+    value_bounds: Tensor  # from which `quantize_values` derives them
     key_means: Tensor  # (heads, dim): what smoothing subtracted
 
 
@@ -93,7 +93,7 @@ def block_means(kernels: Kernels, x: Tensor, rows: Rows, weights: Tensor | None 
     """Float32 (heads, blocks, dim), over the live rows. With `weights` (heads, blocks, 64), their weighted sums."""
     batch, heads, _, head_dim = x.shape
     means = x.new_empty(batch * heads, rows.blocks_of(x), padded_head_dim(head_dim), dtype=torch.float32)
-    kernels.attention_statistics(means, None, weights, x, rows.order, rows.block_lengths)
+    kernels.block_means(means, weights, x, rows.order, rows.block_lengths)
     return means
 
 
@@ -112,30 +112,35 @@ def smooth_k(kernels: Kernels, means: Tensor, variances: Tensor | None = None) -
 
 
 def quantize_kv(
-    kernels: Kernels, k: Tensor, v: Tensor, rows: Rows = IN_ORDER, key_means: Tensor | None = None
+    kernels: Kernels,
+    k: Tensor,
+    v: Tensor,
+    rows: Rows = IN_ORDER,
+    key_means: Tensor | None = None,
+    *,
+    attended: Attended = ALL_KEYS,
+    value_means: Tensor | None = None,
 ) -> QuantizedKV:
-    """K is smoothed: `key_means` are subtracted. A softmax allows any, so by default a sample of k gives them."""
+    """K is smoothed: `key_means` are subtracted. A softmax allows any, so by default a sample of k gives them.
+
+    Fills `value_means`, which is as from `block_means`, if there is one.
+    """
+    heads, dim = k.shape[0] * k.shape[1], padded_head_dim(k.shape[3])
+    value_bounds = k.new_empty(heads, 3, dim, dtype=torch.int32)
     if key_means is None:
-        sample = k[:, :, :: ceil_div(k.shape[2], SMOOTHING_SAMPLES)]
-        key_means = smooth_k(kernels, block_means(kernels, sample, IN_ORDER))
-    (heads, dim), count = key_means.shape, rows.blocks_of(k)
-    kv = KVBlocks.empty(k, heads, count, dim)
-    kernels.quantize_keys(kv.keys, kv.key_meta, key_means, k, rows.order, rows.block_lengths)
-    value_means, block_ranges = key_means.new_empty(heads, count, dim), key_means.new_empty(heads, count, 2 * dim)
-    kernels.attention_statistics(value_means, block_ranges, None, v, rows.order, rows.block_lengths)
-    value_ranges = key_means.new_empty(heads, 2, dim)
-    kernels.value_ranges(block_ranges, value_ranges)
-    kernels.quantize_values(kv.values, value_ranges, v, rows.order, rows.block_lengths)
-    return QuantizedKV(kv, value_ranges, value_means, key_means)
+        key_means = k.new_empty(heads, dim, dtype=torch.float32)
+        kernels.sample_keys(k, *attended, v, key_means, value_bounds)
+    else:
+        value_bounds.zero_()
+    kv, value_ranges = KVBlocks.empty(k, heads, rows.blocks_of(k), dim), key_means.new_empty(heads, 2, dim)
+    kernels.quantize_keys(kv.keys, kv.key_meta, key_means, value_bounds, value_means, k, *rows, *attended, v)
+    kernels.quantize_values(kv.values, value_ranges, value_bounds, v, *rows, *attended)
+    return QuantizedKV(kv, value_ranges, value_bounds, key_means)
 
 
 def as_bias(mask: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     """A mask that broadcasts to (batch, heads, queries, keys), as the kernels read it."""
-    if mask is None:
-        return None
-    mask = masks.compact(mask).expand(-1, -1, -1, shape[3])
-    mask = (mask if mask.stride(3) == 1 else mask.contiguous()).expand(shape)
-    return mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+    return None if mask is None else masks.for_kernels(mask, shape[3]).expand(shape)
 
 
 def attend(

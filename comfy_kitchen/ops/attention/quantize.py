@@ -72,7 +72,7 @@ def dequantize_keys(codes: Tensor, key_meta: Tensor) -> Tensor:
 
 
 def _with_zero_on_a_code(below: Tensor, above: Tensor) -> Tensor:
-    """For the ranges that hold zero. csrc/attention/head_statistics.cu says why."""
+    """For the ranges that hold zero. csrc/attention/quantize.cuh says why."""
     step = (above + below) / 253.9
     steps = (below / step).ceil_()
     moved = torch.stack([steps, 255 - steps]) * step

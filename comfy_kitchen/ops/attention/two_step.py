@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
-from comfy_kitchen.ops.attention import arguments, choice, dense, layout, masks, native, quantize
+from comfy_kitchen.ops.attention import arguments, choice, dense, layout, masks, native, native_masks, quantize
 from comfy_kitchen.ops.attention.eager import attend_head, default_scale
 from comfy_kitchen.ops.common.planning import by_name
 from comfy_kitchen.ops.common.strides import aligned
@@ -184,8 +184,8 @@ def _quantize_eager(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: 
 def _quantize_native(
     kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None
 ) -> Codes:
-    k, v = masks.without_masked(k, v, mask)
-    kv, value_ranges = native.quantize_kv(kernels, native.readable(k), native.readable(v))[:2]
+    attended = native_masks.scanned(kernels, mask, (*q.shape[:3], k.shape[2]), k.shape[1]).attended
+    kv, value_ranges = native.quantize_kv(kernels, native.readable(k), native.readable(v), attended=attended)[:2]
     queries = native.quantize_queries(kernels, native.readable(q), default_scale(scale, q.shape[3]))
     return _in_public_order(queries, kv, value_ranges)
 
@@ -249,8 +249,8 @@ def _attend_native(kernels: Kernels, call: _Quantized) -> Tensor:
     queries = layout.Queries(aligned(call.q), aligned(call.q_scale))
     kv = layout.KVBlocks(aligned(call.k), aligned(call.k_scale), aligned(call.v))
     output = layout.Output.empty(call.q, (batch, heads, rows, head_dim), call.out_dtype)
-    bias = native.as_bias(call.mask, (batch, heads, rows, keys))
-    native.attend(kernels, queries, kv, aligned(call.v_scale), output, bias=bias)
+    _, bias, sparsity = native_masks.scanned(kernels, call.mask, (batch, heads, rows, keys))
+    native.attend(kernels, queries, kv, aligned(call.v_scale), output, bias=bias, sparsity=sparsity)
     return output.finished()
 
 

@@ -8,23 +8,31 @@ from torch import Tensor
 class AttentionKernels(Protocol):
     """INT8, exact, sparse and neighborhood attention."""
 
-    def attention_statistics(
-        self,
-        means: Tensor,
-        block_ranges: Tensor | None,
-        weights: Tensor | None,
-        x: Tensor,
-        order: Tensor | None,
-        block_lengths: Tensor | None,
-        /,
+    def compact_keys(self, mask: Tensor, kept: Tensor, bias: Tensor | None, /) -> None:
+        """The keys that a key-padding mask leaves and their number, and the mask in that order."""
+
+    def scan_mask(self, mask: Tensor, block_mask: Tensor, attended: Tensor | None, /) -> None:
+        """The blocks that are not wholly masked. Also sets the flags of the keys that some query attends to."""
+
+    def block_means(
+        self, means: Tensor, weights: Tensor | None, x: Tensor, order: Tensor | None, block_lengths: Tensor | None, /
     ) -> None:
-        """Each block's mean or weighted sum, and its min and max."""
+        """Each block's mean or weighted sum."""
 
     def smooth_k(self, means: Tensor, key_means: Tensor, variances: Tensor | None, /) -> None:
         """Each head's mean of the blocks' means. With `variances`, also subtracts it from `means`."""
 
-    def value_ranges(self, block_ranges: Tensor, value_ranges: Tensor, /) -> None:
-        """Each head's range of V per channel, from the blocks'."""
+    def sample_keys(
+        self,
+        k: Tensor,
+        kept: Tensor | None,
+        attended: Tensor | None,
+        v: Tensor,
+        key_means: Tensor,
+        value_bounds: Tensor,
+        /,
+    ) -> None:
+        """Each head's mean of a sample of K. Also starts `value_bounds`."""
 
     def quantize_queries(
         self,
@@ -43,17 +51,31 @@ class AttentionKernels(Protocol):
         codes: Tensor,
         key_meta: Tensor,
         key_means: Tensor,
-        x: Tensor,
+        value_bounds: Tensor | None,
+        value_means: Tensor | None,
+        k: Tensor,
         order: Tensor | None,
         block_lengths: Tensor | None,
+        kept: Tensor | None,
+        attended: Tensor | None,
+        v: Tensor,
         /,
     ) -> None:
-        """K less its mean as INT8 blocks, and each block's scales and length."""
+        """K less its mean as INT8 blocks, with their scales and lengths. Also takes V's bounds and means."""
 
     def quantize_values(
-        self, codes: Tensor, value_ranges: Tensor, x: Tensor, order: Tensor | None, block_lengths: Tensor | None, /
+        self,
+        codes: Tensor,
+        value_ranges: Tensor,
+        value_bounds: Tensor,
+        v: Tensor,
+        order: Tensor | None,
+        block_lengths: Tensor | None,
+        kept: Tensor | None,
+        attended: Tensor | None,
+        /,
     ) -> None:
-        """V as transposed UINT8 blocks."""
+        """V as transposed UINT8 blocks, and the ranges of their codes."""
 
     def route_blocks(
         self,

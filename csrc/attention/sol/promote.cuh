@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, 1) promote_kernel(const Params param
 
 template <template <int> class WarpLayout>
 void promote_keys(Call& call, const Plan& plan) {
-  const auto means = BlockStatistics::read(call, "query_means", 1);
+  const auto means = BlockStatistics::read(call, "query_means");
   Params params = {};
   params.query_means = means.data, params.scale = call.finite("scale");
   const Codes keys = Codes::read(call, "keys");

@@ -47,23 +47,48 @@ PROBLEM = {
     "extra_bias": floats(2, 4, 64),
     "lse": floats(2, 4, 64),
 }
+VALUE_BOUNDS = {"value_bounds": words(2, 3, 64)}
+X = tokens("x")["x"]
+FLAGS = torch.zeros(1, 2, 201, dtype=torch.uint8)
 VALID = {
-    "attention_statistics": {
-        "means": floats(2, 4, 64),
-        "block_ranges": floats(2, 4, 128),
-        "weights": floats(2, 4, 64),
-        **tokens("x"),
-    },
+    "compact_keys": {"mask": floats(2, 1, 1, 200), "kept": words(2, 201), "bias": floats(2, 1, 1, 200)},
+    "scan_mask": {"mask": floats(1, 4, 100, 200), "block_mask": words(4, 2, 1), "attended": FLAGS},
+    "block_means": {"means": floats(2, 4, 64), "weights": floats(2, 4, 64), **tokens("x")},
     "smooth_k": {"means": floats(2, 4, 64), "key_means": floats(2, 64), "variances": floats(2, 64)},
-    "value_ranges": {"block_ranges": floats(2, 4, 128), **VALUE_RANGES},
+    "sample_keys": {
+        "k": X,
+        "kept": words(1, 201),
+        "attended": None,
+        "v": X,
+        "key_means": floats(2, 64),
+        **VALUE_BOUNDS,
+    },
     "quantize_queries": {
         "codes": codes(4),
         "scales": floats(2, 4, 64),
         "softmax_scale": 1.0,
         **tokens("x"),
     },
-    "quantize_keys": {"codes": codes(4), "key_meta": floats(2, 4, 8), "key_means": floats(2, 64), **tokens("x")},
-    "quantize_values": {"codes": codes(4), **VALUE_RANGES, **tokens("x")},
+    "quantize_keys": {
+        "codes": codes(4),
+        "key_meta": floats(2, 4, 8),
+        "key_means": floats(2, 64),
+        **VALUE_BOUNDS,
+        "value_means": floats(2, 4, 64),
+        **tokens("k"),
+        "kept": None,
+        "attended": None,
+        "v": X,
+    },
+    "quantize_values": {
+        "codes": codes(4),
+        **VALUE_RANGES,
+        **VALUE_BOUNDS,
+        **tokens("v"),
+        "block_lengths": None,
+        "kept": None,
+        "attended": FLAGS,
+    },
     "route_blocks": {
         "scores": floats(2, 4, 5),
         "query_means": floats(2, 4, 64),
@@ -127,7 +152,7 @@ def test_each_operand_is_refused_by_name(kernels, binding, name):
     with pytest.raises(TypeError, match=f"^{name}: dtype must be"):
         attempt(**{name: good.double()})
     spread = on_gpu(good, strides=tuple(2 * stride for stride in good.stride()))
-    for bad in (spread, on_gpu(good, address=good.data_ptr() + 1)):
+    for bad in [spread] if good.dtype == torch.uint8 else [spread, on_gpu(good, address=good.data_ptr() + 1)]:
         with pytest.raises(ValueError, match=f"^{name}: "):
             attempt(**{name: bad})
     with pytest.raises(ValueError, match=f"^{name}: device must be that of|device must be that of {name}$"):
@@ -158,6 +183,10 @@ def test_an_operand_that_is_too_small_or_empty_is_refused(kernels, binding, name
         ("route_blocks", "scale", [math.nan]),
         ("route_blocks", "entropies", [floats(2, 5)]),
         ("quantize_keys", "order", [words(2, 100), words(3, 200), words(2, 400)[:, ::2], words(2, 0)]),
+        ("quantize_keys", "kept", [words(1, 201)]),
+        ("sample_keys", "attended", [FLAGS]),
+        ("scan_mask", "attended", [FLAGS.new_zeros(1, 3, 201)]),
+        ("compact_keys", "mask", [floats(2, 2, 1, 200), floats(2, 1, 2, 200)]),
         ("quantize_queries", "softmax_scale", [math.inf]),
         ("promote_keys_mma", "promoted", [words(2, 2, 320)]),
         ("int8_attention_mma", "first_head", [-1, 1]),
@@ -173,7 +202,9 @@ def test_values_out_of_range(kernels, binding, name, values):
             plan(kernels, binding, **{name: bad})
 
 
-@pytest.mark.parametrize("binding", [name for name in VALID if "floats" not in name])
+@pytest.mark.parametrize(
+    "binding", [name for name in VALID if "floats" not in name and not {"mask", "k"} & {*list(VALID[name])[:1]}]
+)
 def test_more_blocks_than_the_indices_hold(kernels, binding):
     name, good = next(item for item in VALID[binding].items() if torch.is_tensor(item[1]))
     huge = torch.empty(2, 2**24 + 1, *good.shape[2:], dtype=good.dtype, device="meta")

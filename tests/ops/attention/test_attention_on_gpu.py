@@ -114,7 +114,7 @@ def test_a_refusal_leaves_the_cuda_context_working(kernels):
         q[0, 0, :1],
     ):
         with pytest.raises((TypeError, ValueError), match=r"^key_means: "):
-            kernels.quantize_keys(keys.keys, keys.key_meta, key_means, x, None, None)
+            kernels.quantize_keys(keys.keys, keys.key_meta, key_means, None, None, x, None, None, None, None, x)
     assert error(GPU.call("sol_attn", q, k, v), sol(q, k, v)) < 0.02
 
 

@@ -77,15 +77,17 @@ class _Call:
         heads, count, dim = key_means.shape
         variances = key_means.new_empty(heads, dim)
         mean_key = native.smooth_k(kernels, key_means, variances)
-        kv, value_ranges, value_means, _ = native.quantize_kv(kernels, k, v, rows, mean_key)
+        value_means = torch.empty_like(key_means)
+        kv, value_ranges, value_bounds, _ = native.quantize_kv(kernels, k, v, rows, mean_key, value_means=value_means)
         stats = _HeadStats(native.block_means(kernels, q, rows), key_means, variances, value_means, value_ranges, kv)
         if rows.order is None or not self.options.tail:
             return stats
         probabilities = _summary_probabilities(q, k, self.scale, rows.order)
         summaries = KVBlocks.empty(k, heads, layout.count_blocks(count), dim)
         key_sums, value_sums = (native.block_means(kernels, x, rows, probabilities)[None] for x in (k, v))
-        kernels.quantize_keys(summaries.keys, summaries.key_meta, mean_key, key_sums, None, None)
-        kernels.quantize_values(summaries.values, value_ranges, value_sums, None, None)
+        every = *layout.IN_ORDER, *layout.ALL_KEYS
+        kernels.quantize_keys(summaries.keys, summaries.key_meta, mean_key, None, None, key_sums, *every, value_sums)
+        kernels.quantize_values(summaries.values, value_ranges, value_bounds, value_sums, *every)
         return stats._replace(summaries=summaries, entropies=-torch.xlogy(probabilities, probabilities).sum(2))
 
     def head_chunks(self, stats: _HeadStats) -> list[tuple[int, _HeadStats]]:
