@@ -35,24 +35,30 @@ struct Attended {
   }
 };
 
-// The positions of one head of a float tensor.
+// The positions of one head of a float tensor. It is not an altered copy of `x`, since nvcc 13.0 can drop a conditional
+// store to a copy of a kernel's parameter.
 struct HeadTokens {
-  Tokens x;
+  const Tokens& x;
   int head;
-  const uint8_t* flags = nullptr;
+  const int32_t* kept;
+  const uint8_t* flags;
+  int positions;
 
   CK_DEVICE HeadTokens(const Tokens& all, const Attended& attended, int index) : x(all), head(index) {
     const int64_t first = head / x.heads * attended.batch_stride + head % x.heads * attended.head_stride;
-    if (attended.flags) flags = attended.flags + first;
-    if (attended.kept) x.order = attended.kept + first, x.positions = min(max(x.order[x.tokens], 0), x.tokens);
+    kept = attended.kept ? attended.kept + first : nullptr, flags = attended.flags ? attended.flags + first : nullptr;
+    positions = kept ? min(max(kept[x.tokens], 0), x.tokens) : x.positions;
   }
 
+  CK_DEVICE int block_length(int block) const {
+    return max(min(x.block_length(block), positions - block * kBlockSize), 0);
+  }
   CK_DEVICE bool is_attended(int position) const { return !flags || flags[position]; }
   CK_DEVICE bool has_flat_row() const { return flags && flags[x.tokens]; }
 
   template <class T>
   CK_DEVICE const T* row(int position) const {
-    return static_cast<const T*>(x.data) + x.offset(head, position);
+    return static_cast<const T*>(x.data) + x.offset(head, kept ? min(max(kept[position], 0), x.tokens - 1) : position);
   }
 
   // Zeros unless `is_live`, and past head_dim.

@@ -110,13 +110,13 @@ __global__ void __launch_bounds__(kThreads) sample_keys_kernel(const SampleParam
   const int first_channel = blockIdx.x % slices * kWarpSize, channel = first_channel + threadIdx.x % kLanesInRow * kVec;
   const int first_row = threadIdx.x / kLanesInRow;
   const HeadTokens keys(params.keys, params.attended, head), values(params.values, params.attended, head);
-  const int run = (keys.x.positions + kSamples - 1) / kSamples;
+  const int run = (keys.positions + kSamples - 1) / kSamples;
   Pack<T, kVec> rows[kSamples / kRowsAtOnce];
   bool is_live[kSamples / kRowsAtOnce];
 #pragma unroll
   for (int i = 0; i < kSamples / kRowsAtOnce; ++i) {
     int position = (i * kRowsAtOnce + first_row) * run;
-    const int end = min(position + run, keys.x.positions);
+    const int end = min(position + run, keys.positions);
     while (position < end && !keys.is_attended(position)) ++position;
     is_live[i] = position < end, rows[i] = keys.load<T>(is_live[i], position, channel);
   }
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) sample_keys_kernel(const SampleParam
     RowMean rest;
     bool has_rest = false;
 #pragma unroll 4
-    for (int position = first_row; position < values.x.positions; position += kRowsAtOnce) {
+    for (int position = first_row; position < values.positions; position += kRowsAtOnce) {
       const bool is_rest = !values.is_attended(position);
       rest.add(values.load<T>(is_rest, position, channel), is_rest), has_rest |= is_rest;
     }

@@ -16,12 +16,12 @@ BlockGrid read_grid(Call& call, const Tensor& x, const Shape& shape) {
 // `kernel_of` takes an element and the head_dim.
 template <class Params, class KernelOf>
 void run(Call& call, const char* name, DType dtype, int64_t head_dim, int64_t threads, const Params& params,
-         KernelOf kernel_of) {
+         KernelOf kernel_of, int64_t rounds = 1) {
   dispatch_float_type(dtype, [&](auto element) {
     dispatch_head_dim(head_dim, [&](auto dim) {
       call.run(Launch<Params>{{"simt", name},
                               kernel_of(element, dim),
-                              params.grid.heads * params.grid.blocks,
+                              rounds * params.grid.heads * params.grid.blocks,
                               static_cast<int>(threads),
                               params});
     });
@@ -60,8 +60,10 @@ void quantize_keys(Call& call) {
   params.grid = read_grid(call, k, codes);
   params.grid.attended = Attended::read(call, k, params.grid.x);
   params.values = read_tokens_like(call, "v", k, params.grid.x);
-  run(call, "attention_keys", k.dtype, codes.head_dim, kQuantizeThreads, params,
-      [](auto element, auto dim) { return &quantize_keys_kernel<decltype(element), dim()>; });
+  run(
+      call, "attention_keys", k.dtype, codes.head_dim, kQuantizeThreads, params,
+      [](auto element, auto dim) { return &quantize_keys_kernel<decltype(element), dim()>; },
+      params.value_bounds || params.value_means ? 2 : 1);
 }
 
 void quantize_values(Call& call) {

@@ -28,7 +28,7 @@ struct BlockCoord {
       : tokens(x, grid.attended, number % grid.heads),
         head(tokens.head),
         block(number / grid.heads),
-        length(max(tokens.x.block_length(block), 0)),
+        length(tokens.block_length(block)),
         index(int64_t{head} * grid.blocks + block) {}
 
   CK_DEVICE int position(int row) const { return block * kBlockSize + row; }
@@ -156,18 +156,21 @@ struct KeyParams {
   float* value_means;      // (heads, blocks, head_dim). May be null.
 };
 
-// Also takes the statistics of V, whose codes need the range of the whole head.
+// A second round of thread blocks takes the statistics of V, whose codes need the range of the whole head. V comes last
+// so that `quantize_values_kernel` finds much of it in the cache.
 template <class T, int kHeadDim>
 __global__ void __launch_bounds__(kQuantizeThreads) quantize_keys_kernel(const KeyParams params) {
+  if (const int number = static_cast<int>(blockIdx.x) - params.grid.heads * params.grid.blocks; number >= 0) {
+    const BlockCoord coord(params.grid, params.values, number);
+    const BlockColumns<T, kHeadDim, kQuantizeThreads> values(coord);
+    if (params.value_bounds) values.merge_bounds(params.value_bounds + int64_t{coord.head} * kValueBounds * kHeadDim);
+    if (params.value_means) values.store_means(params.value_means + coord.index * kHeadDim, nullptr);
+    return;
+  }
   const BlockCoord coord(params.grid, params.grid.x, blockIdx.x);
   const int row = threadIdx.x / 4;
-  const BlockColumns<T, kHeadDim, kQuantizeThreads> values(BlockCoord(params.grid, params.values, blockIdx.x));
   QuadRow<kHeadDim> x;
-  const bool is_live = coord.load_quad_row<T>(x);
-  if (params.value_bounds) values.merge_bounds(params.value_bounds + int64_t{coord.head} * kValueBounds * kHeadDim);
-  if (params.value_means) values.store_means(params.value_means + coord.index * kHeadDim, nullptr);
-
-  if (is_live) x.add(params.key_means + int64_t{coord.head} * kHeadDim, -1.0f);
+  if (coord.load_quad_row<T>(x)) x.add(params.key_means + int64_t{coord.head} * kHeadDim, -1.0f);
   x.hadamard();
   __shared__ float amaxes[kQuantizeThreads / kWarpSize][4];
   float amax = x.amax(8);
@@ -178,7 +181,7 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_keys_kernel(const K
   KeyBlockMeta& meta = params.meta[coord.index];
   if (threadIdx.x < kWarpSize && threadIdx.x % 8 == 0) meta.scales[scale_group(row)] = amax * (1.0f / 127.0f);
   if (threadIdx.x == 0) {
-    const int live_blocks = params.grid.attended.kept ? max(coord.tokens.x.positions - 1, 0) / kBlockSize + 1 : 0;
+    const int live_blocks = coord.tokens.kept ? max(coord.tokens.positions - 1, 0) / kBlockSize + 1 : 0;
     *reinterpret_cast<int4*>(&meta.length) = make_int4(coord.length, coord.position(0), live_blocks, 0);
   }
   x.store_codes(params.codes + coord.index * kBlockBytes<kHeadDim>, row, amax);
@@ -196,9 +199,10 @@ struct ValueParams {
 // scale that makes no ties.
 CK_DEVICE float2 value_range(uint32_t below, uint32_t above) {
   if (above == 0) return make_float2(0.0f, 0.0f);
-  const float negated_min = unordered(below), range_max = unordered(above), step = (range_max + negated_min) / 253.9f;
+  const float negated_min = unordered(below), range_max = unordered(above),
+              step = (range_max + negated_min) * (1 / 253.9f);
   if (!(negated_min > 0.0f && range_max > 0.0f && step > 0.0f)) return make_float2(negated_min, range_max);
-  const float steps = ceilf(negated_min / step);
+  const float steps = ceilf(__fdividef(negated_min, step));
   return make_float2(unfused_mul(steps, step), unfused_mul(255.0f - steps, step));
 }
 

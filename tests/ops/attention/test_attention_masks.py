@@ -32,7 +32,7 @@ def masking_of(target, mask, heads=1, key_heads=1):
         patch.setattr(native_masks, "prepared", lambda *given: found.append(prepared(*given)) or found[0])
         patch.setattr(native, "quantize_kv", lambda *_, **__: native.QuantizedKV(None, None, None, None))
         patch.setattr(native, "attend", lambda *_, **__: None)
-        target.call("int8_attention", q, k, v, attn_mask=mask, precision="int8", kernel=attention_kernel(target))
+        target.call("int8_attention", q, k, v, attn_mask=mask, precision="int8")
     return found[0]
 
 
