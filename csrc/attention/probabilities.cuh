@@ -9,8 +9,8 @@
 
 namespace ck::attention {
 
-constexpr float kLog2Of255 = 7.99435344f;  // the largest probability of a block becomes 255
-// Lazy rescaling: the accumulator is rescaled only when a block's max exceeds the running max by this much.
+constexpr float kLog2Of255 = 7.99435344f;  // the largest probability of a step becomes 255
+// Lazy rescaling: the accumulator is rescaled only when a step's max exceeds the running max by this much.
 constexpr float kRescaleThreshold = 16.0f;
 
 // A lane's fragment of the scores of 16 queries by 64 keys.
@@ -49,8 +49,8 @@ struct OutputScales {
 
 // V's codes reach a little beyond its range, and so perhaps beyond that of float16.
 template <class T, int N>
-CK_DEVICE void store_results(T* target, const Floats<N>& results) {
-  store_floats(target, std::is_same_v<T, Float16> ? saturate<T>(results, FLT_MAX) : results);
+CK_DEVICE Pack<T, N> pack_results(const Floats<N>& results) {
+  return Pack<T, N>::from_floats(std::is_same_v<T, Float16> ? saturate<T>(results, FLT_MAX) : results);
 }
 
 }  // namespace ck::attention

@@ -29,6 +29,7 @@ struct Problem {
   int gqa_group;               // query heads per KV head
   const uint32_t* block_mask;  // (heads, query blocks, words). Null for all.
   Bias bias;
+  bool is_causal;  // query i attends to keys 0 to i
 
   KeyBlocks extra;          // `count` is for one query block
   int extra_head_stride;    // in blocks
@@ -44,6 +45,24 @@ struct Problem {
   // All query blocks of a head then attend to the same keys, and can share their loads.
   bool is_dense() const { return !block_mask && !extra.count; }
   CK_DEVICE int first_key_block(int head) const { return head / gqa_group * keys.count; }
+
+  // No query block up to `block` attends to a later KV block of its head than so many.
+  CK_DEVICE int key_blocks_reached(int head, int block) const {
+    const int live = extra.count ? 0 : keys.meta[first_key_block(head)].unused[0];
+    return min(keys.count, is_causal ? block + 1 : live > 0 ? live : INT32_MAX);
+  }
+
+  // From here on, the keys are hidden from some of a query block.
+  CK_DEVICE int first_causal_key(int block) const { return is_causal ? block * kBlockSize : INT32_MAX; }
+
+  // How many keys of a KV block a query attends to.
+  CK_DEVICE int visible_keys(int block, int row, int first_column, int length) const {
+    return is_causal ? min(length, block * kBlockSize + row + 1 - first_column) : length;
+  }
+
+  // Causal attention starts with the query blocks that have the most keys.
+  CK_DEVICE int in_launch_order(int index, int count) const { return is_causal ? count - 1 - index : index; }
+
   CK_DEVICE float2 tail_of(int64_t index) const { return tail_stats ? tail_stats[index] : make_float2(-FLT_MAX, 0.0f); }
   CK_DEVICE Bias bias_of_extra_keys() const { return {extra_bias, DType::kFloat32, 0, 0, 0, extra.count * kBlockSize}; }
 

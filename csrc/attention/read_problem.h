@@ -84,6 +84,9 @@ inline Codes read_problem(Call& call, Problem& problem) {
   read_tail(call, queries.heads, queries.blocks, queries.head_dim, problem.tail_stats, problem.tail_acc);
   read_extra(call, queries, problem);
   if (!call.skip_none()) problem.lse = read_floats(call, "lse", {queries.heads, queries.blocks, kBlockSize});
+  problem.is_causal = call.flag("is_causal");
+  if (problem.is_causal && (!problem.is_dense() || problem.out.order))
+    throw WrongValue("is_causal: excludes an order, a block mask and extra keys");
   return queries;
 }
 

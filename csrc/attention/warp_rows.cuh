@@ -17,6 +17,12 @@ struct KeyBlockInfo {
   }
 };
 
+template <int kBlocks>
+struct StepScales {
+  float scales[kBlocks][2];  // of each block's scores, in the lane's two rows
+  bool is_unmasked;
+};
+
 // A warp's 16 queries.
 template <int kHeadDim, bool kTakesBias = true>
 class WarpRows {
@@ -29,37 +35,49 @@ class WarpRows {
     QueryRows<kHeadDim>::stage(problem, head, block, codes, scales_);
   }
 
-  // `shifted` holds the int32 accumulator of QK^T.
+  // All that a step's softmax needs besides QK^T, which may be under way.
   template <int kBlocks>
-  CK_DEVICE void compute_probs(const Problem& problem, const KeyBlockInfo (&infos)[kBlocks],
-                               ShiftedScores<kBlocks>& shifted, Probs (&probs)[kBlocks]) {
-    float scales[kBlocks][2];
-    bool is_unmasked = true;
+  CK_DEVICE StepScales<kBlocks> prepare(const Problem& problem, const KeyBlockInfo (&infos)[kBlocks]) {
+    StepScales<kBlocks> step = {{}, true};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      scales[block][0] = scales_[0] * infos[block].scale, scales[block][1] = scales_[1] * infos[block].scale;
-      softmax.propagate_nan(0, scales[block][0]), softmax.propagate_nan(1, scales[block][1]);
-      is_unmasked &= infos[block].length == kBlockSize && !has_bias(problem, infos[block]);
+      const KeyBlockInfo& info = infos[block];
+      step.scales[block][0] = scales_[0] * info.scale, step.scales[block][1] = scales_[1] * info.scale;
+      softmax.propagate_nan(0, step.scales[block][0]), softmax.propagate_nan(1, step.scales[block][1]);
+      step.is_unmasked &= info.length == kBlockSize && !has_bias(problem, info) &&
+                          info.first_column < problem.first_causal_key(block_);
     }
-    if (is_unmasked) {
-      shifted.scale(scales);
+    return step;
+  }
+
+  // `shifted` holds the accumulator of QK^T.
+  template <int kBlocks>
+  CK_DEVICE Probs<kBlocks> compute_probs(const Problem& problem, const KeyBlockInfo (&infos)[kBlocks],
+                                         const StepScales<kBlocks>& step, ShiftedScores<kBlocks>& shifted) const {
+    if (step.is_unmasked) {
+      shifted.scale(step.scales);
     } else {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const int length = infos[block].length - column(0, 0);
+        const KeyBlockInfo& info = infos[block];
+        const auto length_of = [&](int half) {
+          return problem.visible_keys(opaque(block_), row(half), info.first_column, info.length) - column(0, 0);
+        };
+        const int lengths[] = {length_of(0), length_of(1)};
         Scores values;
 #pragma unroll
         for (int i = 0; i < 32; ++i) {
-          const float value = static_cast<float>(shifted.scores[8 * block + i / 4][i % 4]) * scales[block][i % 4 / 2];
-          values[i / 4][i % 4] = i / 4 * 8 + i % 2 < length ? value : negative_infinity();
+          const float value = shifted.dot_product(8 * block + i / 4, i % 4) * step.scales[block][i % 4 / 2];
+          values[i / 4][i % 4] = i / 4 * 8 + i % 2 < lengths[i % 4 / 2] ? value : negative_infinity();
         }
-        if (has_bias(problem, infos[block])) add_bias(problem, values, infos[block]);
+        if (has_bias(problem, info)) add_bias(problem, values, info);
         shifted.set(block, values);
       }
+      shifted.shift();
     }
-    softmax.update_row_max(shifted);
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) probs[block] = softmax.compute_probs(shifted, block);
+    Probs<kBlocks> probs;
+    probs.compute(shifted);
+    return probs;
   }
 
   CK_DEVICE void epilogue(const Problem& problem) {
@@ -111,14 +129,27 @@ class WarpRows {
     const int rows = out.rows_to_store(block_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (row(half) >= rows) continue;
-      T* const target =
-          static_cast<T*>(out.data) + out.offset(problem.first_head + head_, block_ * kBlockSize + row(half));
+      const int channels = row(half) < rows ? out.head_dim : 0;
+      const int position = min(block_ * kBlockSize + row(half), out.positions - 1);
+      T* const target = static_cast<T*>(out.data) + out.offset(problem.first_head + head_, position);
+      const auto pair_of = [&](int tile) {
+        return pack_results<T>(Floats<2>{softmax.acc[tile][2 * half], softmax.acc[tile][2 * half + 1]});
+      };
 #pragma unroll
-      for (int tile = 0; tile < kHeadDim / 8; ++tile) {
-        const float (&acc)[4] = softmax.acc[tile];
-        if (8 * tile < out.head_dim)
-          store_results(target + column(tile, 0), Floats<2>{acc[2 * half], acc[2 * half + 1]});
+      for (int tile = 0; tile < kHeadDim / 8; tile += 4) {
+        if constexpr (sizeof(T) == 2) {
+          // Each lane gets a whole tile, so that a quad fills its sectors.
+          Pack<T, kVec> own;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) own.words[i] = pair_of(tile + i).words[0];
+          quad_transpose(own.words);
+          if (const int channel = 8 * (tile + threadIdx.x % 4); channel < channels) own.store(target + channel);
+        } else {
+#pragma unroll
+          for (int i = tile; i < tile + 4; ++i) {
+            if (8 * i < channels) pair_of(i).store(target + column(i, 0));
+          }
+        }
       }
     }
   }

@@ -11,17 +11,6 @@ from comfy_kitchen.ops.attention.layout import BLOCK
 from comfy_kitchen.runtime.kernels import Kernels
 
 
-def _reversed_causal(q: Tensor, keys: int) -> tuple[Tensor, layout.Sparsity]:
-    """The causal mask for queries in reverse order, and the blocks that it leaves.
-
-    Each row of that mask is the one above moved by a key, so it is a view of one line.
-    """
-    batch, heads, queries, _ = q.shape
-    mask = (torch.arange(queries + keys, device=q.device) < queries).as_strided((queries, keys), (1, 1))
-    blocks = native.pack_bits(mask[::BLOCK, ::BLOCK].contiguous())
-    return mask, layout.Sparsity(blocks.expand(batch * heads, -1, -1).contiguous())
-
-
 def _restore_key_means(lse: Tensor, q: Tensor, key_means: Tensor, scale: float) -> None:
     """Smoothing K lowered all scores of a query alike."""
     batch, heads, queries, head_dim = q.shape
@@ -45,16 +34,14 @@ def attend(
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     attended, bias, sparsity = native_masks.prepared(kernels, mask, (batch, heads, queries, keys), k.shape[1])
     kv = native.quantize_kv(kernels, native.readable(k), native.readable(v), attended=attended)
-    if is_causal:
-        mask, sparsity = _reversed_causal(q, keys)
-        bias = native.as_bias(mask, (batch, heads, queries, keys))
-    floats = layout.FloatQueries.of(native.readable(q.flip(2) if is_causal else q), scale)
+    floats = layout.FloatQueries.of(native.readable(q), scale)
     output = layout.Output.empty(q, q.shape, q.dtype, tokens_first)
     by_block = None if lse is None else lse.new_empty(floats.heads, floats.blocks, BLOCK)
-    native.attend(kernels, floats, kv.blocks, kv.value_ranges, output, bias=bias, sparsity=sparsity, lse=by_block)
+    native.attend(
+        kernels, floats, kv.blocks, kv.value_ranges, output, bias=bias, sparsity=sparsity, lse=by_block, is_causal=is_causal
+    )
     del floats
     if lse is not None and by_block is not None:
-        found = by_block.view(batch, heads, -1)[..., :queries]
-        lse.copy_(found.flip(2) if is_causal else found)
+        lse.copy_(by_block.view(batch, heads, -1)[..., :queries])
         _restore_key_means(lse, q, kv.key_means, scale)
-    return output.finished().flip(1 if tokens_first else 2) if is_causal else output.finished()
+    return output.finished()

@@ -60,6 +60,7 @@ _Attend = Callable[
         bool,
         _Optional,
         _Optional,
+        bool,
     ],
     None,
 ]
@@ -155,6 +156,7 @@ def attend(
     rows: Rows = IN_ORDER,
     first_head: int = 0,
     lse: Tensor | None = None,
+    is_causal: bool = False,
 ) -> None:
     """Float queries, `output`, `bias` and `rows` cover all heads, and the others those from `first_head` on."""
     if isinstance(queries, FloatQueries):
@@ -188,6 +190,7 @@ def attend(
         sparsity.extra_for_each_pair,
         sparsity.extra_bias,
         lse,
+        is_causal,
     )
 
 

@@ -173,6 +173,7 @@ class AttentionKernels(Protocol):
         for_each_pair: bool,
         extra_bias: Tensor | None,
         lse: Tensor | None,
+        is_causal: bool,
         /,
     ) -> None:
         """Dense or block-sparse attention to quantized K and V.
@@ -207,6 +208,7 @@ class AttentionKernels(Protocol):
         for_each_pair: bool,
         extra_bias: Tensor | None,
         lse: Tensor | None,
+        is_causal: bool,
         /,
     ) -> None:
         """As `int8_attention_simt`."""
@@ -237,6 +239,7 @@ class AttentionKernels(Protocol):
         for_each_pair: bool,
         extra_bias: Tensor | None,
         lse: Tensor | None,
+        is_causal: bool,
         /,
     ) -> None:
         """As `int8_attention_simt`."""

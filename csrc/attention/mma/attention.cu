@@ -63,29 +63,29 @@ CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks], uint32_t queri
 
 template <int kHeadDim, int kQueryBlocks>
 CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kQueryBlocks == 1> (&rows)[kQueryBlocks],
-                       const Probs (&probs)[kQueryBlocks][1], uint32_t values) {
+                       const Probs<1> (&probs)[kQueryBlocks], const StepWeights (&weights)[kQueryBlocks], uint32_t values) {
   // Chosen so that ptxas of both CUDA 12.9 and 13.0 spills nothing.
   constexpr int kPause = kQueryBlocks == 1 || CK_CUDA_ARCH < 1000 ? kHeadDim / 16 : 3;
-  values += probs[kQueryBlocks - 1][0].zero;
+  values += weights[kQueryBlocks - 1].zero;
 #pragma unroll
   for (int tile = 0; tile < kHeadDim / 8; ++tile) {
     uint32_t b[4];
     if (tile % 4 == 0) limit_hoisting();
-    if (kHeadDim * kQueryBlocks == 256 && tile == kPause) limit_reordering(probs[0][0].zero);
+    if (kHeadDim * kQueryBlocks == 256 && tile == kPause) limit_reordering(weights[0].zero);
     ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) {
       int32_t mma_acc[4] = {};
-      mma(uint8_t{}, mma_acc, probs[q][0].words[0], b[0], b[1]);
-      mma(uint8_t{}, mma_acc, probs[q][0].words[1], b[2], b[3]);
-      rows[q].softmax.add(tile, mma_acc, probs[q][0]);
+      mma(uint8_t{}, mma_acc, probs[q].words[0], b[0], b[1]);
+      mma(uint8_t{}, mma_acc, probs[q].words[1], b[2], b[3]);
+      rows[q].softmax.add(tile, mma_acc, weights[q]);
     }
   }
 }
 
 // RTX cards lack the shared memory for three thread blocks per SM at head_dim 128.
 template <int kHeadDim, int kQueryBlocks>
-constexpr int kMinBlocksPerSm = kQueryBlocks == 1 && kHeadDim <= (CK_CUDA_ARCH == 900 ? 128 : 64) ? 3 : 1;
+constexpr int kMinBlocksPerSm = kQueryBlocks == 1 && kHeadDim == 64 ? 3 : 1;
 
 template <int kHeadDim, int kQueryBlocks>
 __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBlocks>)
@@ -96,8 +96,9 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
   auto* const staged_meta = reinterpret_cast<KeyBlockMeta*>(shared + (kQueryBlocks + 2 * kStages) * kBytes);
   auto& block_list = *reinterpret_cast<KvBlockList*>(staged_meta + 2);
   const int per_head = (problem.queries.count + kQueryBlocks - 1) / kQueryBlocks;
-  const int head = blockIdx.x / per_head, first = blockIdx.x % per_head * kQueryBlocks;
-  const int selected = kIsDense ? problem.keys.count : block_list.build(problem, head, first, 0);
+  const int head = blockIdx.x / per_head, first = problem.in_launch_order(blockIdx.x % per_head, per_head) * kQueryBlocks;
+  const int reached = problem.key_blocks_reached(head, first + kQueryBlocks - 1);
+  const int selected = kIsDense ? reached : min(reached, block_list.build(problem, head, first, 0));
   const int kv_count = selected + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);
   const auto stage_of = [&](uint32_t kv_index) {
     return smem_address(shared) + (kQueryBlocks + kv_index % kStages * 2) * kBytes;
@@ -130,13 +131,19 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
       issue_load(kv_index);
       __syncthreads();
     }
-    ShiftedScores<1> shifted[kQueryBlocks] = {};
+    ShiftedScores<1> shifted[kQueryBlocks];
+#pragma unroll
+    for (int q = 0; q < kQueryBlocks; ++q) shifted[q].reset();
     gemm_qk<kHeadDim>(shifted, smem_address(shared), stage_of(kv_index));
     const KeyBlockInfo infos[] = {KeyBlockInfo::of(staged_meta[kv_index % kStages], kv_index >= selected)};
-    Probs probs[kQueryBlocks][1];
+    Probs<1> probs[kQueryBlocks];
+    StepWeights weights[kQueryBlocks];
 #pragma unroll
-    for (int q = 0; q < kQueryBlocks; ++q) rows[q].compute_probs(problem, infos, shifted[q], probs[q]);
-    gemm_pv<kHeadDim, kQueryBlocks>(rows, probs, stage_of(kv_index) + kBytes);
+    for (int q = 0; q < kQueryBlocks; ++q) {
+      probs[q] = rows[q].compute_probs(problem, infos, rows[q].prepare(problem, infos), shifted[q]);
+      weights[q] = rows[q].softmax.weigh(probs[q]);
+    }
+    gemm_pv<kHeadDim, kQueryBlocks>(rows, probs, weights, stage_of(kv_index) + kBytes);
   }
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q) {

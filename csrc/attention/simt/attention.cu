@@ -86,9 +86,9 @@ class Query {
 
   CK_DEVICE void store(int64_t offset, const Floats<kTileAcc>& results) const {
     void* const data = problem_.out.data;
-    if (problem_.dtype == DType::kFloat32) return store_results(static_cast<float*>(data) + offset, results);
-    if (problem_.dtype == DType::kFloat16) return store_results(static_cast<Float16*>(data) + offset, results);
-    store_results(static_cast<BFloat16*>(data) + offset, results);
+    if (problem_.dtype == DType::kFloat32) return pack_results<float>(results).store(static_cast<float*>(data) + offset);
+    if (problem_.dtype == DType::kFloat16) return pack_results<Float16>(results).store(static_cast<Float16*>(data) + offset);
+    pack_results<BFloat16>(results).store(static_cast<BFloat16*>(data) + offset);
   }
 
   const Problem& problem_;
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, 2) attention_kernel(const Problem pr
   const int quad = tile_column() % 8 * 4;
   const float upper = shuffle_idx(scales[0], quad), lower = shuffle_idx(scales[1], quad);
   const float scale = tile_column() < 8 ? upper : lower;
-  const int selected = shared.block_list.build(problem, head, block, 0);
+  const int selected = min(shared.block_list.build(problem, head, block, 0), problem.key_blocks_reached(head, block));
   Query<kHeadDim> query(problem, head, block);
 
 #pragma unroll 1
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 2) attention_kernel(const Problem pr
     __syncthreads();
     Scores scores;
     query.softmax.score(scores, shared.queries, query.row(), scale, shared.buffers[0], *source.meta,
-                        source.meta->length);
+                        problem.visible_keys(block, query.row(), source.meta->first_column, source.meta->length));
     query.softmax.propagate_nan(scale, *source.meta);
     query.add_bias(scores, *source.meta, is_extra);
     if (kBuffers == 1) {

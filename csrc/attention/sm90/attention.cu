@@ -10,41 +10,65 @@ namespace {
 // Advances a shared-memory descriptor by one wgmma's K: 32 bytes.
 constexpr int kDescKStep = 2 * kTileBytes / 16;
 
+// An FP8 product of constants, which sets an accumulator to kRoundingMagic at no cost in instructions. It has the shape
+// of the INT8 products that follow, and so is ordered before them.
+class MagicOperand {
+ public:
+  // As e5m2 this byte is 2^12, and as e4m3 1.5 * 2^6. 32 products make 1.5 * 2^23.
+  CK_DEVICE void fill() {
+    if (const int word = threadIdx.x % kWarpgroupSize; word < 2 * kTileBytes / 4) words_[word] = 0x6c6c6c6cu;
+  }
+
+  template <int kTiles>
+  CK_DEVICE void issue(int32_t (&scores)[kTiles][4]) const {
+    const uint64_t same_rows = smem_desc_no_swizzle(smem_address(words_), 0);
+    wgmma_e5m2_e4m3(scores, same_rows, same_rows);
+  }
+
+ private:
+  alignas(kTileBytes) uint32_t words_[2 * kTileBytes / 4];
+};
+
 template <int kHeadDim, int kTiles>
-CK_DEVICE void issue_qk(int32_t (&scores)[kTiles][4], const uint8_t* queries, const Stage<kHeadDim>& stage) {
+CK_DEVICE void issue_qk(int32_t (&scores)[kTiles][4], const MagicOperand& magic, const uint8_t* queries,
+                        const Stage<kHeadDim>& stage) {
   const uint64_t a = smem_desc_no_swizzle(smem_address(queries), 8 * kHeadDim);
   const uint64_t b = smem_desc_no_swizzle(smem_address(stage.keys), 8 * kHeadDim);
   wgmma_fence();
-  wgmma_overwrite(int8_t{}, scores, a, b);
+#if V_MAGIC
+  magic.issue(scores);
+#endif
 #pragma unroll
-  for (int k = 1; k < kHeadDim / 32; ++k) wgmma(int8_t{}, scores, a + k * kDescKStep, b + k * kDescKStep, true);
+  for (int k = 0; k < kHeadDim / 32; ++k) wgmma(int8_t{}, scores, a + k * kDescKStep, b + k * kDescKStep, true);
   wgmma_commit();
 }
 
-// In pieces of one KV block by at most 128 channels.
+// In pieces of at most 128 channels.
 template <class Loader, int kHeadDim, int kBlocks>
-CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs (&probs)[kBlocks], const Stage<kHeadDim>& stage,
+CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs<kBlocks>& probs, const Stage<kHeadDim>& stage,
                        const Loader& loader, int step, uint32_t zero) {
-  constexpr int kChannels = kHeadDim < 128 ? kHeadDim : 128, kParts = kHeadDim / kChannels, kPieces = kBlocks * kParts;
+  constexpr int kChannels = kHeadDim < 128 ? kHeadDim : 128, kPieces = kHeadDim / kChannels;
   int32_t mma_acc[kChannels / 8][4];
+  StepWeights weights;
 #pragma unroll
   for (int piece = 0; piece < kPieces; ++piece) {
-    Probs& block_probs = probs[piece / kParts];
-    const uint64_t values =
+    const uint64_t first =
         smem_desc_no_swizzle(smem_address(stage.values) + piece * kChannels * kBlockSize, 8 * kBlockSize);
-    fence_operand(block_probs.words);
+    fence_operand(probs.words);
     wgmma_fence();
     // If ptxas knew that this overwrites the last piece's accumulator, it would keep both in registers.
-    piece == 0 ? wgmma_overwrite(uint8_t{}, mma_acc, block_probs.words[0], values)
-               : wgmma(uint8_t{}, mma_acc, block_probs.words[0], values, zero);
-    wgmma(uint8_t{}, mma_acc, block_probs.words[1], values + kDescKStep, true);
+    piece == 0 ? wgmma_overwrite(uint8_t{}, mma_acc, probs.words[0], first)
+               : wgmma(uint8_t{}, mma_acc, probs.words[0], first, zero);
+#pragma unroll
+    for (int k = 1; k < 2 * kBlocks; ++k)
+      wgmma(uint8_t{}, mma_acc, probs.words[k], first + k / 2 * kBlockBytes<kHeadDim> / 16 + k % 2 * kDescKStep, true);
     wgmma_commit();
+    if (piece == 0) weights = softmax.weigh(probs);
     wgmma_wait<0>();
-    fence_operand(mma_acc), fence_operand(block_probs.words);
+    fence_operand(mma_acc), fence_operand(probs.words);
     if (piece == kPieces - 1) loader.consumer_release(step);
 #pragma unroll
-    for (int tile = 0; tile < kChannels / 8; ++tile)
-      softmax.add(piece % kParts * (kChannels / 8) + tile, mma_acc[tile], block_probs);
+    for (int tile = 0; tile < kChannels / 8; ++tile) softmax.add(piece * (kChannels / 8) + tile, mma_acc[tile], weights);
   }
 }
 
@@ -54,11 +78,14 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
     attention_kernel(const __grid_constant__ Params params) {
   constexpr int kHeadDim = Loader::kHeadDim, kBlocks = blocks_per_stage(kHeadDim);
   extern __shared__ __align__(128) uint8_t smem[];
+  __shared__ MagicOperand magics[Loader::kWarpgroups];
   const Problem& problem = params.problem;
   Loader loader(params, *reinterpret_cast<typename Loader::SharedStorage*>(smem));
   if (!loader.has_block()) return;
   WarpRows<kHeadDim> rows;
   rows.start(problem, loader.head, loader.block, loader.queries());
+  MagicOperand& magic = magics[warp_index() / kWarpsPerWarpgroup];
+  magic.fill();
   fence_async_proxy();
   loader.sync();
 
@@ -66,7 +93,10 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
   for (int step = 0; step * kBlocks < loader.kv_count(); ++step) {
     const Stage<kHeadDim>& stage = loader.consumer_wait(step);
     ShiftedScores<kBlocks> shifted;
-    issue_qk(shifted.scores, loader.queries(), stage);
+#if !V_MAGIC
+    shifted.reset(); fence_operand(shifted.scores);
+#endif
+    issue_qk(shifted.scores, magic, loader.queries(), stage);
     loader.prefetch(step);
     // If the last step lacks its second block, the stale bytes there are masked.
     KeyBlockInfo infos[kBlocks] = {};
@@ -75,10 +105,10 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
       const int kv_index = step * kBlocks + i;
       if (i == 0 || kv_index < loader.kv_count()) infos[i] = KeyBlockInfo::of(stage.meta[i], loader.is_extra(kv_index));
     }
+    const StepScales<kBlocks> scales = rows.prepare(problem, infos);
     wgmma_wait<0>();
     fence_operand(shifted.scores);
-    Probs probs[kBlocks];
-    rows.compute_probs(problem, infos, shifted, probs);
+    Probs<kBlocks> probs = rows.compute_probs(problem, infos, scales, shifted);
     gemm_pv(rows.softmax, probs, stage, loader, step, params.zero);
   }
   rows.epilogue(problem);

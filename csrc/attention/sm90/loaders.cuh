@@ -7,6 +7,12 @@
 #include "core/sm90/mbarrier.cuh"
 #include "core/sm90/wgmma.cuh"
 
+#ifndef V_MAGIC
+#define V_MAGIC 1
+#endif
+#ifndef V_WG64
+#define V_WG64 3
+#endif
 namespace ck::attention {
 
 using namespace ck::sm90;
@@ -14,7 +20,7 @@ using namespace ck::sm90;
 constexpr int kWarpsPerWarpgroup = kWarpgroupSize / kWarpSize;
 
 // The occupancy.
-__host__ __device__ constexpr int warpgroups_per_sm(int head_dim) { return head_dim == 256 ? 2 : 3; }
+__host__ __device__ constexpr int warpgroups_per_sm(int head_dim) { return head_dim == 256 ? 2 : head_dim == 64 ? V_WG64 : 3; }
 __host__ __device__ constexpr int blocks_per_stage(int head_dim) { return head_dim == 256 ? 1 : 2; }
 
 // Assigns the query blocks of dense attention to thread blocks. The last heads get fewer in each, so that the last wave
@@ -157,11 +163,12 @@ class DenseLoader {
     const bool is_last = blockIdx.x >= full_count;
     const int warpgroups = is_last ? params.schedule.last_warpgroups : kWarpgroups,
               per_head = (blocks + warpgroups - 1) / warpgroups;
-    const int index = blockIdx.x - (is_last ? full_count : 0), first = index % per_head * warpgroups,
+    const int index = blockIdx.x - (is_last ? full_count : 0), first = problem_.in_launch_order(index % per_head, per_head) * warpgroups,
               active = min(warpgroups, blocks - first);
     active_ = active;
     head = index / per_head + (is_last ? params.schedule.full_heads : 0);
     first_key_block_ = problem_.first_key_block(head);
+    kv_count_ = problem_.key_blocks_reached(head, first + active - 1);
     block = warpgroup() < active ? first + warpgroup() : -1;
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
@@ -175,7 +182,7 @@ class DenseLoader {
   }
 
   CK_DEVICE bool has_block() const { return block >= 0; }
-  CK_DEVICE int kv_count() const { return problem_.keys.count; }
+  CK_DEVICE int kv_count() const { return kv_count_; }
   CK_DEVICE bool is_extra(int) const { return false; }
   CK_DEVICE uint8_t* queries() const { return shared_.queries[warpgroup()]; }
   CK_DEVICE void sync() const { sync_warpgroup(warpgroup()); }
@@ -213,7 +220,7 @@ class DenseLoader {
 
   const Problem& problem_;
   SharedStorage& shared_;
-  int active_, first_key_block_;
+  int active_, first_key_block_, kv_count_;
   const uint32_t warp_ = warp_index();
   uint32_t next_turn_ = warp_;
 };

@@ -46,6 +46,7 @@ PROBLEM = {
     "for_each_pair": True,
     "extra_bias": floats(2, 4, 64),
     "lse": floats(2, 4, 64),
+    "is_causal": False,
 }
 VALUE_BOUNDS = {"value_bounds": words(2, 3, 64)}
 X = tokens("x")["x"]

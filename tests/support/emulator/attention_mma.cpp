@@ -8,6 +8,11 @@ using cudaFuncAttributes = hipFuncAttributes;
 #define __int_as_float __uint_as_float
 #define __fmul_rn(a, b) ((a) * (b))
 
+inline float __fmaf_ru(float a, float b, float c) {
+  const double exact = double{a} * b + c;
+  const auto nearest = static_cast<float>(exact);
+  return nearest < exact ? nextafterf(nearest, INFINITY) : nearest;
+}
 inline int __vimax3_s32(int a, int b, int c) { return max(a, max(b, c)); }
 inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) { return sum + ck::dot_of_bytes<uint8_t>(a, b); }
 

@@ -34,8 +34,10 @@ class MmaLayout {
   CK_DEVICE void add(const Scores& scores, const uint8_t* values) {
     ShiftedScores<1> shifted;
     shifted.set(0, scores);
-    softmax_.update_row_max(shifted);
-    const Probs probs = softmax_.compute_probs(shifted, 0);
+    shifted.shift();
+    Probs<1> probs;
+    probs.compute(shifted);
+    const StepWeights weights = softmax_.weigh(probs);
     const auto* const words = reinterpret_cast<const uint32_t*>(values) + threadIdx.x % kWarpSize;
 #pragma unroll
     for (int tile = 0; tile < kHeadDim / 8; ++tile) {
@@ -43,7 +45,7 @@ class MmaLayout {
       const auto word = [&](int chunk) { return words[(4 * tile + chunk) * kWarpSize]; };
       mma(uint8_t{}, mma_acc, probs.words[0], word(0), word(1));
       mma(uint8_t{}, mma_acc, probs.words[1], word(2), word(3));
-      softmax_.add(tile, mma_acc, probs);
+      softmax_.add(tile, mma_acc, weights);
       if (kHeadDim == 256 && tile % 8 == 7) limit_reordering(mma_acc[0] < 0);
     }
   }
