@@ -17,12 +17,6 @@ struct KeyBlockInfo {
   }
 };
 
-template <int kBlocks>
-struct StepScales {
-  float scales[kBlocks][2];  // of each block's scores, in the lane's two rows
-  bool is_unmasked;
-};
-
 // A warp's 16 queries.
 template <int kHeadDim, bool kTakesBias = true>
 class WarpRows {
@@ -35,49 +29,33 @@ class WarpRows {
     QueryRows<kHeadDim>::stage(problem, head, block, codes, scales_);
   }
 
-  // All that a step's softmax needs besides QK^T, which may be under way.
-  template <int kBlocks>
-  CK_DEVICE StepScales<kBlocks> prepare(const Problem& problem, const KeyBlockInfo (&infos)[kBlocks]) {
-    StepScales<kBlocks> step = {{}, true};
+  // Scales and masks the accumulators of QK^T, which `shifted` holds for each of some steps.
+  template <int kSteps, int kBlocks>
+  CK_DEVICE void shift_scores(const Problem& problem, const KeyBlockInfo (&infos)[kSteps][kBlocks],
+                              ShiftedScores<kBlocks> (&shifted)[kSteps]) {
+    float scales[kSteps][kBlocks][2];
+    bool is_unmasked = true;
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const KeyBlockInfo& info = infos[block];
-      step.scales[block][0] = scales_[0] * info.scale, step.scales[block][1] = scales_[1] * info.scale;
-      softmax.propagate_nan(0, step.scales[block][0]), softmax.propagate_nan(1, step.scales[block][1]);
-      step.is_unmasked &= info.length == kBlockSize && !has_bias(problem, info) &&
-                          info.first_column < problem.first_causal_key(block_);
+    for (int i = 0; i < kSteps * kBlocks; ++i) {
+      const KeyBlockInfo& info = infos[i / kBlocks][i % kBlocks];
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        softmax.propagate_nan(half, scales[i / kBlocks][i % kBlocks][half] = scales_[half] * info.scale);
+      is_unmasked &= info.length == kBlockSize && !has_bias(problem, info) &&
+                     info.first_column < problem.first_causal_key(block_);
     }
-    return step;
-  }
-
-  // `shifted` holds the accumulator of QK^T.
-  template <int kBlocks>
-  CK_DEVICE Probs<kBlocks> compute_probs(const Problem& problem, const KeyBlockInfo (&infos)[kBlocks],
-                                         const StepScales<kBlocks>& step, ShiftedScores<kBlocks>& shifted) const {
-    if (step.is_unmasked) {
-      shifted.scale(step.scales);
-    } else {
+    if (is_unmasked) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const KeyBlockInfo& info = infos[block];
-        const auto length_of = [&](int half) {
-          return problem.visible_keys(opaque(block_), row(half), info.first_column, info.length) - column(0, 0);
-        };
-        const int lengths[] = {length_of(0), length_of(1)};
-        Scores values;
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          const float value = shifted.dot_product(8 * block + i / 4, i % 4) * step.scales[block][i % 4 / 2];
-          values[i / 4][i % 4] = i / 4 * 8 + i % 2 < lengths[i % 4 / 2] ? value : negative_infinity();
-        }
-        if (has_bias(problem, info)) add_bias(problem, values, info);
-        shifted.set(block, values);
-      }
-      shifted.shift();
+      for (int step = 0; step < kSteps; ++step) shifted[step].scale(scales[step]);
+      return;
     }
-    Probs<kBlocks> probs;
-    probs.compute(shifted);
-    return probs;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block)
+        mask(problem, infos[step][block], scales[step][block], shifted[step], block);
+      shifted[step].shift();
+    }
   }
 
   CK_DEVICE void epilogue(const Problem& problem) {
@@ -152,6 +130,23 @@ class WarpRows {
         }
       }
     }
+  }
+
+  template <int kBlocks>
+  CK_DEVICE void mask(const Problem& problem, const KeyBlockInfo& info, const float (&scales)[2],
+                      ShiftedScores<kBlocks>& shifted, int block) const {
+    const auto length_of = [&](int half) {
+      return problem.visible_keys(opaque(block_), row(half), info.first_column, info.length) - column(0, 0);
+    };
+    const int lengths[] = {length_of(0), length_of(1)};
+    Scores values;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      const float value = shifted.dot_product(8 * block + i / 4, i % 4) * scales[i % 4 / 2];
+      values[i / 4][i % 4] = i / 4 * 8 + i % 2 < lengths[i % 4 / 2] ? value : negative_infinity();
+    }
+    if (has_bias(problem, info)) add_bias(problem, values, info);
+    shifted.set(block, values);
   }
 
   static CK_DEVICE bool has_bias(const Problem& problem, const KeyBlockInfo& info) {

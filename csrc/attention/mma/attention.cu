@@ -39,7 +39,7 @@ CK_DEVICE void copy_bytes(uint32_t target, const void* source) {
 
 // Each ldmatrix takes 16 rows by 32 bytes of head_dim.
 template <int kHeadDim, int kQueryBlocks>
-CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks], uint32_t queries, uint32_t keys) {
+CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks][1], uint32_t queries, uint32_t keys) {
   constexpr int kChunks = kHeadDim / kChunkBytes;
   const int lane = threadIdx.x % kWarpSize;
   queries += chunk_offset(threadIdx.x / kWarpSize * 16 + lane % 16, lane / 16, kChunks);
@@ -55,7 +55,7 @@ CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks], uint32_t queri
       ldmatrix_x4(b, keys + (tile * kChunks + chunk) * kTileBytes);
 #pragma unroll
       for (int i = 0; i < 2 * kQueryBlocks; ++i) {
-        mma(int8_t{}, shifted[i / 2].scores[tile + i % 2], a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
+        mma(int8_t{}, shifted[i / 2][0].scores[tile + i % 2], a[i / 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
       }
     }
   }
@@ -131,16 +131,17 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
       issue_load(kv_index);
       __syncthreads();
     }
-    ShiftedScores<1> shifted[kQueryBlocks];
+    ShiftedScores<1> shifted[kQueryBlocks][1];
 #pragma unroll
-    for (int q = 0; q < kQueryBlocks; ++q) shifted[q].reset();
+    for (int q = 0; q < kQueryBlocks; ++q) shifted[q][0].reset();
     gemm_qk<kHeadDim>(shifted, smem_address(shared), stage_of(kv_index));
-    const KeyBlockInfo infos[] = {KeyBlockInfo::of(staged_meta[kv_index % kStages], kv_index >= selected)};
+    const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(staged_meta[kv_index % kStages], kv_index >= selected)}};
     Probs<1> probs[kQueryBlocks];
     StepWeights weights[kQueryBlocks];
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) {
-      probs[q] = rows[q].compute_probs(problem, infos, rows[q].prepare(problem, infos), shifted[q]);
+      rows[q].shift_scores(problem, infos, shifted[q]);
+      probs[q].compute(shifted[q][0]);
       weights[q] = rows[q].softmax.weigh(probs[q]);
     }
     gemm_pv<kHeadDim, kQueryBlocks>(rows, probs, weights, stage_of(kv_index) + kBytes);

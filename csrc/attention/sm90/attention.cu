@@ -1,5 +1,5 @@
-// INT8 flash attention on wgmma. A warpgroup takes one query block. Three of them share an SM, so that the softmax of
-// one overlaps the GEMMs of the others.
+// INT8 flash attention on wgmma. A warpgroup takes one query block. Two to four of them share an SM, so that the softmax
+// of one overlaps the GEMMs of the others.
 #include "attention/read_problem.h"
 #include "attention/sm90/loaders.cuh"
 #include "attention/warp_rows.cuh"
@@ -35,40 +35,39 @@ CK_DEVICE void issue_qk(int32_t (&scores)[kTiles][4], const MagicOperand& magic,
   const uint64_t a = smem_desc_no_swizzle(smem_address(queries), 8 * kHeadDim);
   const uint64_t b = smem_desc_no_swizzle(smem_address(stage.keys), 8 * kHeadDim);
   wgmma_fence();
-#if V_MAGIC
   magic.issue(scores);
-#endif
 #pragma unroll
   for (int k = 0; k < kHeadDim / 32; ++k) wgmma(int8_t{}, scores, a + k * kDescKStep, b + k * kDescKStep, true);
   wgmma_commit();
 }
 
-// In pieces of at most 128 channels.
-template <class Loader, int kHeadDim, int kBlocks>
-CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs<kBlocks>& probs, const Stage<kHeadDim>& stage,
-                       const Loader& loader, int step, uint32_t zero) {
-  constexpr int kChannels = kHeadDim < 128 ? kHeadDim : 128, kPieces = kHeadDim / kChannels;
+// In pieces of one step by at most 128 channels.
+template <class Loader, int kHeadDim, int kBlocks, int kSteps>
+CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs<kBlocks> (&probs)[kSteps], const Stage<kHeadDim>& stage,
+                       const Loader& loader, int stage_index, uint32_t zero) {
+  constexpr int kChannels = kHeadDim < 128 ? kHeadDim : 128, kParts = kHeadDim / kChannels;
   int32_t mma_acc[kChannels / 8][4];
   StepWeights weights;
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    const uint64_t first =
-        smem_desc_no_swizzle(smem_address(stage.values) + piece * kChannels * kBlockSize, 8 * kBlockSize);
-    fence_operand(probs.words);
+  for (int piece = 0; piece < kSteps * kParts; ++piece) {
+    const int step = piece / kParts, part = piece % kParts;
+    auto& words = probs[step].words;
+    const uint64_t first = smem_desc_no_swizzle(
+        smem_address(stage.values[step * kBlocks]) + part * kChannels * kBlockSize, 8 * kBlockSize);
+    fence_operand(words);
     wgmma_fence();
     // If ptxas knew that this overwrites the last piece's accumulator, it would keep both in registers.
-    piece == 0 ? wgmma_overwrite(uint8_t{}, mma_acc, probs.words[0], first)
-               : wgmma(uint8_t{}, mma_acc, probs.words[0], first, zero);
+    piece == 0 ? wgmma_overwrite(uint8_t{}, mma_acc, words[0], first) : wgmma(uint8_t{}, mma_acc, words[0], first, zero);
 #pragma unroll
     for (int k = 1; k < 2 * kBlocks; ++k)
-      wgmma(uint8_t{}, mma_acc, probs.words[k], first + k / 2 * kBlockBytes<kHeadDim> / 16 + k % 2 * kDescKStep, true);
+      wgmma(uint8_t{}, mma_acc, words[k], first + k / 2 * kBlockBytes<kHeadDim> / 16 + k % 2 * kDescKStep, true);
     wgmma_commit();
-    if (piece == 0) weights = softmax.weigh(probs);
+    if (part == 0) weights = softmax.weigh(probs[step]);
     wgmma_wait<0>();
-    fence_operand(mma_acc), fence_operand(probs.words);
-    if (piece == kPieces - 1) loader.consumer_release(step);
+    fence_operand(mma_acc), fence_operand(words);
+    if (piece == kSteps * kParts - 1) loader.consumer_release(stage_index);
 #pragma unroll
-    for (int tile = 0; tile < kChannels / 8; ++tile) softmax.add(piece * (kChannels / 8) + tile, mma_acc[tile], weights);
+    for (int tile = 0; tile < kChannels / 8; ++tile) softmax.add(part * (kChannels / 8) + tile, mma_acc[tile], weights);
   }
 }
 
@@ -76,7 +75,8 @@ template <class Loader>
 __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
                                   warpgroups_per_sm(Loader::kHeadDim) / Loader::kWarpgroups)
     attention_kernel(const __grid_constant__ Params params) {
-  constexpr int kHeadDim = Loader::kHeadDim, kBlocks = blocks_per_stage(kHeadDim);
+  constexpr int kHeadDim = Loader::kHeadDim, kBlocks = Loader::kBlocksPerStep,
+ kSteps = Loader::kBlocks / kBlocks;
   extern __shared__ __align__(128) uint8_t smem[];
   __shared__ MagicOperand magics[Loader::kWarpgroups];
   const Problem& problem = params.problem;
@@ -90,26 +90,32 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
   loader.sync();
 
 #pragma unroll 1
-  for (int step = 0; step * kBlocks < loader.kv_count(); ++step) {
-    const Stage<kHeadDim>& stage = loader.consumer_wait(step);
-    ShiftedScores<kBlocks> shifted;
-#if !V_MAGIC
-    shifted.reset(); fence_operand(shifted.scores);
-#endif
-    issue_qk(shifted.scores, magic, loader.queries(), stage);
-    loader.prefetch(step);
-    // If the last step lacks its second block, the stale bytes there are masked.
-    KeyBlockInfo infos[kBlocks] = {};
+  for (int index = 0; index * Loader::kBlocks < loader.kv_count(); ++index) {
+    const Stage<kHeadDim>& stage = loader.consumer_wait(index);
+    int32_t scores[8 * Loader::kBlocks][4];
+    issue_qk(scores, magic, loader.queries(), stage);
+    loader.prefetch(index);
+    // If the last stage lacks its second block, the stale bytes there are masked.
+    KeyBlockInfo infos[kSteps][kBlocks] = {};
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const int kv_index = step * kBlocks + i;
-      if (i == 0 || kv_index < loader.kv_count()) infos[i] = KeyBlockInfo::of(stage.meta[i], loader.is_extra(kv_index));
+    for (int i = 0; i < Loader::kBlocks; ++i) {
+      if (const int kv_index = index * Loader::kBlocks + i; i == 0 || kv_index < loader.kv_count())
+        infos[i / kBlocks][i % kBlocks] = KeyBlockInfo::of(stage.meta[i], loader.is_extra(kv_index));
     }
-    const StepScales<kBlocks> scales = rows.prepare(problem, infos);
     wgmma_wait<0>();
-    fence_operand(shifted.scores);
-    Probs<kBlocks> probs = rows.compute_probs(problem, infos, scales, shifted);
-    gemm_pv(rows.softmax, probs, stage, loader, step, params.zero);
+    fence_operand(scores);
+    ShiftedScores<kBlocks> shifted[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int i = 0; i < 32 * kBlocks; ++i)
+        shifted[step].scores[i / 4][i % 4] = scores[8 * kBlocks * step + i / 4][i % 4];
+    }
+    rows.shift_scores(problem, infos, shifted);
+    Probs<kBlocks> probs[kSteps];
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) probs[step].compute(shifted[step]);
+    gemm_pv(rows.softmax, probs, stage, loader, index, params.zero);
   }
   rows.epilogue(problem);
 }

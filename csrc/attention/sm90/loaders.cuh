@@ -7,20 +7,14 @@
 #include "core/sm90/mbarrier.cuh"
 #include "core/sm90/wgmma.cuh"
 
-#ifndef V_MAGIC
-#define V_MAGIC 1
-#endif
-#ifndef V_WG64
-#define V_WG64 3
-#endif
 namespace ck::attention {
 
 using namespace ck::sm90;
 
 constexpr int kWarpsPerWarpgroup = kWarpgroupSize / kWarpSize;
 
-// The occupancy.
-__host__ __device__ constexpr int warpgroups_per_sm(int head_dim) { return head_dim == 256 ? 2 : head_dim == 64 ? V_WG64 : 3; }
+// As many as the registers allow.
+__host__ __device__ constexpr int warpgroups_per_sm(int head_dim) { return head_dim == 256 ? 2 : head_dim == 64 ? 4 : 3; }
 __host__ __device__ constexpr int blocks_per_stage(int head_dim) { return head_dim == 256 ? 1 : 2; }
 
 // Assigns the query blocks of dense attention to thread blocks. The last heads get fewer in each, so that the last wave
@@ -66,6 +60,8 @@ class SparseLoader {
  public:
   static constexpr int kHeadDim = kHeadDim_, kWarpgroups = 1, kStages = 2, kBlocks = blocks_per_stage(kHeadDim),
                        kBytes = kBlockBytes<kHeadDim>;
+  // Blocks that are far apart have unlike scores, and would cost each other precision under one max.
+  static constexpr int kBlocksPerStep = 1;
 
   struct SharedStorage {
     uint8_t queries[kBytes];
@@ -145,9 +141,9 @@ class SparseLoader {
 template <int kHeadDim_>
 class DenseLoader {
  public:
-  static constexpr int kHeadDim = kHeadDim_, kWarpgroups = warpgroups_per_sm(kHeadDim), kStages = 4,
+  static constexpr int kHeadDim = kHeadDim_, kWarpgroups = warpgroups_per_sm(kHeadDim), kStages = 5,
                        kPrefetchDistance = 2;
-  static constexpr int kBlocks = blocks_per_stage(kHeadDim), kBytes = kBlockBytes<kHeadDim>;
+  static constexpr int kBlocks = blocks_per_stage(kHeadDim), kBlocksPerStep = kBlocks, kBytes = kBlockBytes<kHeadDim>;
 
   struct SharedStorage {
     uint8_t queries[kWarpgroups][kBytes];
