@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,29 +58,31 @@ def speed_ups(sections: Sections) -> Plot:
     return Plot(_draw_bars, {f"Speed, as a multiple of {other}": dict(panel) for other, panel in panels.items()})
 
 
-def _draw_curves(curves: Curves) -> Figure:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    speed, loss = figure.subplots(1, 2)
-    lengths = list(next(iter(curves.values())))
-    for method, points in curves.items():
-        speed.plot(list(points), [speed_up for speed_up, _ in points.values()], "o-", label=method)
-        loss.plot(list(points), [100 * error for _, error in points.values()], "o-")
-    for axes, title in ((speed, "Speed, as a multiple of cuDNN's"), (loss, "Error against float64, in percent")):
-        axes.set(title=title, xlabel="tokens", xscale="log", yscale="log")
-        axes.set_xticks(lengths, [f"{tokens:,}" for tokens in lengths], fontsize=8)
-        axes.yaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
-        axes.minorticks_off()
-        axes.grid(alpha=0.3)
-    speed.legend()
+def _draw_curves(panels: dict[str, Curves]) -> Figure:
+    figure = Figure(figsize=(10, 4 * len(panels)), layout="constrained")
+    for (head_dim, curves), (speed, loss) in zip(panels.items(), figure.subplots(len(panels), 2), strict=True):
+        lengths = list(next(iter(curves.values())))
+        for method, points in curves.items():
+            # The default's line runs along the two that it chooses between.
+            style = {"linewidth": 7, "alpha": 0.4} if method == "int8_attention" else {"marker": "."}
+            speed.plot(list(points), [speed_up for speed_up, _ in points.values()], label=method, **style)
+            loss.plot(list(points), [100 * error for _, error in points.values()], **style)
+        for axes, title in ((speed, "speed, as a multiple of cuDNN's"), (loss, "error against float64, in percent")):
+            axes.set(title=f"Heads of {head_dim}: {title}", xlabel="tokens", xscale="log", yscale="log")
+            axes.set_xticks(lengths, [f"{tokens:,}" for tokens in lengths], fontsize=7)
+            axes.yaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+            axes.minorticks_off()
+            axes.grid(alpha=0.3)
+    figure.axes[0].legend()
     return figure
 
 
 def attention_sweep(run: Run) -> Plot:
-    """The first method is the baseline. A file has either times, or only their ratios to the baseline's."""
-    curves: Curves = defaultdict(dict)
-    baseline = next(iter(run.ours["error"])).rpartition("/")[0]
+    """The first method is the baseline."""
+    panels: dict[str, Curves] = {}
+    baseline = next(iter(run.ours["error"])).split("/")[1]
     for key, error in run.ours["error"].items():
-        method, _, tokens = key.rpartition("/")
-        speed_up = run.speed_up(key) or run.figure(f"{baseline}/{tokens}") / run.figure(key)
-        curves[method][int(tokens)] = speed_up, error
-    return Plot(_draw_curves, dict(curves))
+        head_dim, method, tokens = key.split("/")
+        speed_up = run.figure(f"{head_dim}/{baseline}/{tokens}") / run.figure(key)
+        panels.setdefault(head_dim, {}).setdefault(method, {})[int(tokens)] = speed_up, error
+    return Plot(_draw_curves, panels)

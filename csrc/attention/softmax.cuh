@@ -146,7 +146,8 @@ class Softmax {
     // The sum of the rounded probabilities, so that a constant V comes through exactly.
     uint32_t byte_sums[2] = {};
 #pragma unroll
-    for (int i = 0; i < 8 * kBlocks; ++i) byte_sums[i % 2] = __dp4a(probs.words[i / 4][i % 4], 0x01010101u, byte_sums[i % 2]);
+    for (int i = 0; i < 8 * kBlocks; ++i)
+      byte_sums[i % 2] = __dp4a(probs.words[i / 4][i % 4], 0x01010101u, byte_sums[i % 2]);
     StepWeights weights = {{}, (byte_sums[0] + byte_sums[1]) >> 31};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

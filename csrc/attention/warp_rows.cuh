@@ -41,8 +41,8 @@ class WarpRows {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         softmax.propagate_nan(half, scales[i / kBlocks][i % kBlocks][half] = scales_[half] * info.scale);
-      is_unmasked &= info.length == kBlockSize && !has_bias(problem, info) &&
-                     info.first_column < problem.first_causal_key(block_);
+      is_unmasked &=
+          info.length == kBlockSize && !has_bias(problem, info) && info.first_column < problem.first_causal_key(block_);
     }
     if (is_unmasked) {
 #pragma unroll

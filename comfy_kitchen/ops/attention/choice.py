@@ -1,41 +1,63 @@
-"""When dense attention is computed in 8 bits, and when by torch."""
+"""When dense attention is computed in 8 bits, and when exactly."""
 
 from __future__ import annotations
 
-import math
-
+import torch
 from torch import Tensor
 
-from comfy_kitchen.ops.attention import exact
+from comfy_kitchen.ops.attention import exact, exact_native, masks
+from comfy_kitchen.ops.attention.layout import padded_head_dim
 from comfy_kitchen.runtime import devices
 
 PRECISIONS = ("auto", "int8", "exact")
-# With fewer, quantizing costs more than it saves. And the first token of a prompt can take nearly all the weight and
-# have a value near zero, which 8 bits render with an error of a third.
-MIN_KEYS = 1024
-# Against cuDNN on an H100, only heads of 128 were measured to gain, from this length on.
-_MIN_TOKENS_ON_HOPPER = 4096
+# By padded head_dim, from benchmarks/attention_sweep.py on an H100.
+_MIN_TOKENS_ON_HOPPER = {
+    "plain": {64: 3072, 128: 3072, 256: 4096},
+    "causal": {64: 12288, 128: 6144, 256: 8192},
+    "biased": {64: 16384, 128: 16384, 256: 16384},
+}
+_MIN_TOKENS_ELSEWHERE = {"plain": 1024, "causal": 2048, "biased": 1024}
 
 
-def min_tokens(has_cudnn: bool, head_dim: int, is_masked: bool = False, is_causal: bool = False) -> float:
-    """The queries and keys from which 8 bits beat torch's fused attention. Masks put them on a slower path."""
-    if not has_cudnn:
-        return MIN_KEYS * (2 if is_causal else 1)
-    return math.inf if head_dim != 128 or is_causal else _MIN_TOKENS_ON_HOPPER * (4 if is_masked else 1)
+def min_keys(mask: Tensor | None) -> int:
+    """Fewer are always exact.
+
+    The first token of a prompt can take nearly all the weight and have a value near zero, which 8 bits render with an
+    error of a third. With a mask, the prompt may be much shorter than the keys.
+    """
+    return 1024 if mask is None else 3072
+
+
+def min_tokens(is_hopper: bool, head_dim: int, form: str = "plain") -> int:
+    """The queries and keys from which 8 bits beat fused exact attention."""
+    return _MIN_TOKENS_ON_HOPPER[form][padded_head_dim(head_dim)] if is_hopper else _MIN_TOKENS_ELSEWHERE[form]
+
+
+def _form(mask: Tensor | None, is_causal: bool) -> str:
+    if mask is None:
+        return "causal" if is_causal else "plain"
+    is_padding = mask.dtype == torch.bool and masks.compact(mask).shape[1:3] == (1, 1)
+    return "plain" if is_padding else "biased"
+
+
+def few_keys_reason(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> str | None:
+    keys, least = min(q.shape[2], k.shape[2]) if is_causal else k.shape[2], min_keys(mask)
+    return f"exact attention is faster and safer with fewer than {least:,} keys" if keys < least else None
 
 
 def exact_reason(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, precision: str) -> str | None:
-    """Why the call is left to torch's attention, or None if the 8-bit kernel takes it."""
+    """Why the call is computed exactly, or None if the 8-bit kernel takes it."""
     if precision != "auto":
         return "precision is 'exact'" if precision == "exact" else None
-    tokens = min(q.shape[2], k.shape[2])
-    if (tokens if is_causal else k.shape[2]) < MIN_KEYS:
-        return f"exact attention is faster and safer with fewer than {MIN_KEYS:,} keys"
-    if tokens >= min_tokens(devices.device_info(q.device).has_wgmma, q.shape[3], mask is not None, is_causal):
+    if reason := few_keys_reason(q, k, mask, is_causal):
+        return reason
+    tokens, form = min(q.shape[2], k.shape[2]), _form(mask, is_causal)
+    least = min_tokens(devices.device_info(q.device).has_wgmma, q.shape[3], form)
+    if tokens >= least:
         return None
-    kernel = exact.fused_kernel(q, k, v, mask, is_causal)
-    least = min_tokens(kernel == exact.CUDNN, q.shape[3], mask is not None, is_causal)
-    if kernel is None or tokens >= least:
-        return None
-    where = f"below {least:,} queries or keys" if least < math.inf else "unless heads have 128 and nothing is causal"
-    return f"{kernel} is faster on this card {where}"
+    if not exact_native.supports(q, mask):
+        kernel = exact.fused_kernel(q, k, v, mask, is_causal)
+        least = min_tokens(kernel == exact.CUDNN, q.shape[3], form)
+        if kernel is None or tokens >= least:
+            return None
+    return f"exact attention is faster on this card below {least:,} queries or keys"

@@ -134,10 +134,9 @@ class _Call(NamedTuple):
         """Torch's attention gives no log-sum-exp, so only our own exact kernel competes."""
         if self.precision != "auto":
             return self
-        if self.has_exact_kernel():
-            return self._replace(precision="exact" if self.exact_reason() else "int8")
-        keys = min(self.q.shape[2], self.k.shape[2]) if self.is_causal else self.k.shape[2]
-        return self._replace(precision="exact" if keys < choice.MIN_KEYS else "int8")
+        has_few_keys = choice.few_keys_reason(self.q, self.k, self.attn_mask, self.is_causal)
+        is_exact = self.exact_reason() if self.has_exact_kernel() else has_few_keys
+        return self._replace(precision="exact" if is_exact else "int8")
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor, float, Tensor | None]:
         """q, k, v, the scale and the compact mask. Causal attention never reaches the keys after the last query."""

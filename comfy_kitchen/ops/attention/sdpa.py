@@ -28,7 +28,7 @@ def _means_the_same(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable
 
 def _gains(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None, is_causal: bool) -> bool:
     if (
-        k.shape[2] < choice.MIN_KEYS
+        k.shape[2] < choice.min_keys(mask)
         or (is_causal and mask is not None)
         or not arguments.are_valid(q, k, v, scale, mask)
     ):

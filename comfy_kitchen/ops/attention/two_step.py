@@ -84,7 +84,7 @@ def prequantize_int8_attention(
     arguments.check_precision(precision)
     for name, x in (("q", q), ("k", k), ("v", v)):
         require_tensor(name, x)
-    if precision == "exact" or (precision == "auto" and k.ndim == 4 and k.shape[2] < choice.MIN_KEYS):
+    if precision == "exact" or (precision == "auto" and k.ndim == 4 and k.shape[2] < choice.min_keys(attn_mask)):
         arguments.check(q, k, v, scale, attn_mask)
         q_codes, k_codes, v_codes = q.clone(), k.clone(), v.clone()
         q_scale = k_scale = v_scale = q.new_empty(0, dtype=torch.float32)

@@ -63,7 +63,8 @@ CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks][1], uint32_t qu
 
 template <int kHeadDim, int kQueryBlocks>
 CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kQueryBlocks == 1> (&rows)[kQueryBlocks],
-                       const Probs<1> (&probs)[kQueryBlocks], const StepWeights (&weights)[kQueryBlocks], uint32_t values) {
+                       const Probs<1> (&probs)[kQueryBlocks], const StepWeights (&weights)[kQueryBlocks],
+                       uint32_t values) {
   // Chosen so that ptxas of both CUDA 12.9 and 13.0 spills nothing.
   constexpr int kPause = kQueryBlocks == 1 || CK_CUDA_ARCH < 1000 ? kHeadDim / 16 : 3;
   values += weights[kQueryBlocks - 1].zero;
@@ -96,7 +97,8 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
   auto* const staged_meta = reinterpret_cast<KeyBlockMeta*>(shared + (kQueryBlocks + 2 * kStages) * kBytes);
   auto& block_list = *reinterpret_cast<KvBlockList*>(staged_meta + 2);
   const int per_head = (problem.queries.count + kQueryBlocks - 1) / kQueryBlocks;
-  const int head = blockIdx.x / per_head, first = problem.in_launch_order(blockIdx.x % per_head, per_head) * kQueryBlocks;
+  const int head = blockIdx.x / per_head,
+            first = problem.in_launch_order(blockIdx.x % per_head, per_head) * kQueryBlocks;
   const int reached = problem.key_blocks_reached(head, first + kQueryBlocks - 1);
   const int selected = kIsDense ? reached : min(reached, block_list.build(problem, head, first, 0));
   const int kv_count = selected + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);

@@ -86,8 +86,10 @@ class Query {
 
   CK_DEVICE void store(int64_t offset, const Floats<kTileAcc>& results) const {
     void* const data = problem_.out.data;
-    if (problem_.dtype == DType::kFloat32) return pack_results<float>(results).store(static_cast<float*>(data) + offset);
-    if (problem_.dtype == DType::kFloat16) return pack_results<Float16>(results).store(static_cast<Float16*>(data) + offset);
+    if (problem_.dtype == DType::kFloat32)
+      return pack_results<float>(results).store(static_cast<float*>(data) + offset);
+    if (problem_.dtype == DType::kFloat16)
+      return pack_results<Float16>(results).store(static_cast<Float16*>(data) + offset);
     pack_results<BFloat16>(results).store(static_cast<BFloat16*>(data) + offset);
   }
 

@@ -1,5 +1,5 @@
-// INT8 flash attention on wgmma. A warpgroup takes one query block. Two to four of them share an SM, so that the softmax
-// of one overlaps the GEMMs of the others.
+// INT8 flash attention on wgmma. A warpgroup takes one query block. Two to four of them share an SM, so that the
+// softmax of one overlaps the GEMMs of the others.
 #include "attention/read_problem.h"
 #include "attention/sm90/loaders.cuh"
 #include "attention/warp_rows.cuh"
@@ -57,7 +57,8 @@ CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs<kBlocks> (&probs)[kStep
     fence_operand(words);
     wgmma_fence();
     // If ptxas knew that this overwrites the last piece's accumulator, it would keep both in registers.
-    piece == 0 ? wgmma_overwrite(uint8_t{}, mma_acc, words[0], first) : wgmma(uint8_t{}, mma_acc, words[0], first, zero);
+    piece == 0 ? wgmma_overwrite(uint8_t{}, mma_acc, words[0], first)
+               : wgmma(uint8_t{}, mma_acc, words[0], first, zero);
 #pragma unroll
     for (int k = 1; k < 2 * kBlocks; ++k)
       wgmma(uint8_t{}, mma_acc, words[k], first + k / 2 * kBlockBytes<kHeadDim> / 16 + k % 2 * kDescKStep, true);
@@ -75,8 +76,7 @@ template <class Loader>
 __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
                                   warpgroups_per_sm(Loader::kHeadDim) / Loader::kWarpgroups)
     attention_kernel(const __grid_constant__ Params params) {
-  constexpr int kHeadDim = Loader::kHeadDim, kBlocks = Loader::kBlocksPerStep,
- kSteps = Loader::kBlocks / kBlocks;
+  constexpr int kHeadDim = Loader::kHeadDim, kBlocks = Loader::kBlocksPerStep, kSteps = Loader::kBlocks / kBlocks;
   extern __shared__ __align__(128) uint8_t smem[];
   __shared__ MagicOperand magics[Loader::kWarpgroups];
   const Problem& problem = params.problem;

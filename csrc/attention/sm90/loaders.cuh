@@ -14,7 +14,9 @@ using namespace ck::sm90;
 constexpr int kWarpsPerWarpgroup = kWarpgroupSize / kWarpSize;
 
 // As many as the registers allow.
-__host__ __device__ constexpr int warpgroups_per_sm(int head_dim) { return head_dim == 256 ? 2 : head_dim == 64 ? 4 : 3; }
+__host__ __device__ constexpr int warpgroups_per_sm(int head_dim) {
+  return head_dim == 256 ? 2 : head_dim == 64 ? 4 : 3;
+}
 __host__ __device__ constexpr int blocks_per_stage(int head_dim) { return head_dim == 256 ? 1 : 2; }
 
 // Assigns the query blocks of dense attention to thread blocks. The last heads get fewer in each, so that the last wave
@@ -159,7 +161,8 @@ class DenseLoader {
     const bool is_last = blockIdx.x >= full_count;
     const int warpgroups = is_last ? params.schedule.last_warpgroups : kWarpgroups,
               per_head = (blocks + warpgroups - 1) / warpgroups;
-    const int index = blockIdx.x - (is_last ? full_count : 0), first = problem_.in_launch_order(index % per_head, per_head) * warpgroups,
+    const int index = blockIdx.x - (is_last ? full_count : 0),
+              first = problem_.in_launch_order(index % per_head, per_head) * warpgroups,
               active = min(warpgroups, blocks - first);
     active_ = active;
     head = index / per_head + (is_last ? params.schedule.full_heads : 0);

@@ -87,11 +87,11 @@ CK_WGMMA_ALL_TYPES(256)
 
 #define CK_INTEGER_WGMMA(n, types) "wgmma.mma_async.sync.aligned.m64n" #n "k32.s32." types " {" CK_NAMES_##n "}, "
 #define CK_ATTENTION_WGMMAS(n, a_names)                                                                               \
-  CK_DEVICE void wgmma_e5m2_e4m3(int32_t (&acc)[n / 8][4], uint64_t a, uint64_t b) { \
-    [[maybe_unused]] uint32_t unused; \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e5m2.e4m3 {" CK_NAMES_##n "}, %0, %1, 0, 1, 1;" \
-                 : "+l"(a), "+l"(b), "=r"(unused), CK_ACC_##n("=r", 0)); \
-  } \
+  CK_DEVICE void wgmma_e5m2_e4m3(int32_t (&acc)[n / 8][4], uint64_t a, uint64_t b) {                                  \
+    [[maybe_unused]] uint32_t unused;                                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e5m2.e4m3 {" CK_NAMES_##n "}, %0, %1, 0, 1, 1;"      \
+                 : "+l"(a), "+l"(b), "=r"(unused), CK_ACC_##n("=r", 0));                                              \
+  }                                                                                                                   \
   CK_DEVICE void wgmma_overwrite(uint8_t, int32_t (&acc)[n / 8][4], const uint32_t (&a)[4], uint64_t b) {             \
     [[maybe_unused]] uint32_t unused[2];                                                                              \
     asm volatile(CK_INTEGER_WGMMA(n, "u8.u8") a_names ", %0, 0;"                                                      \
