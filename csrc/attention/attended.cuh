@@ -8,7 +8,8 @@ namespace ck::attention {
 
 // At most one of the two is set.
 struct Attended {
-  const int32_t* kept;   // (batch, keys + 1): the keys that take the first positions. The last entry is their number.
+  // (batch, keys + 2): the keys that take the first positions. Then their number, and whether all have a bias of zero.
+  const int32_t* kept;
   const uint8_t* flags;  // (batch, heads, keys + 1). The last entry says whether some query weighs all keys alike.
   int64_t batch_stride, head_stride;
 
@@ -22,7 +23,7 @@ struct Attended {
     const auto either = [](int64_t size, int64_t whole) { return size == 1 ? 1 : whole; };
     if (!call.skip_none()) {
       const Tensor kept = call.tensor("kept").dtype_is(DType::kInt32);
-      check(kept.shape_is({either(kept.extent(1), x.extent(3)), x.extent(1) + 1}));
+      check(kept.shape_is({either(kept.extent(1), x.extent(3)), x.extent(1) + 2}));
       read = {kept.as<int32_t>(), nullptr, kept.extent(1) > 1 ? kept.stride(1) : 0, 0};
     }
     if (!call.skip_none()) {
@@ -54,6 +55,7 @@ struct HeadTokens {
     return max(min(x.block_length(block), positions - block * kBlockSize), 0);
   }
   CK_DEVICE bool is_attended(int position) const { return !flags || flags[position]; }
+  CK_DEVICE bool is_unbiased() const { return kept && kept[x.tokens + 1]; }
   CK_DEVICE bool has_flat_row() const { return flags && flags[x.tokens]; }
 
   template <class T>

@@ -34,7 +34,7 @@ struct alignas(16) KeyBlockMeta {
   int length;  // the keys from here on are masked
   int first_column;
   int live_blocks;  // in a head's first block: those from here on are empty. 0 if any may have keys.
-  int unused;
+  int is_unbiased;  // whether the bias is known to be zero for all its keys
 };
 
 // Quantized K and V, head after head.

@@ -104,7 +104,8 @@ __global__ void __launch_bounds__(kThreads) compact_keys_kernel(const CompactPar
     __syncthreads();
     range = ranges[lane].over_warp();
   }
-  int32_t* const kept = params.kept + item * (mask.columns + 1);
+  int32_t* const kept = params.kept + item * (mask.columns + 2);
+  if (threadIdx.x == 0) kept[mask.columns + 1] = true;
   int count = 0;
   for (int first = 0; first < mask.columns; first += kThreads * kVec) {
     const int column = first + threadIdx.x * kVec;
@@ -120,6 +121,7 @@ __global__ void __launch_bounds__(kThreads) compact_keys_kernel(const CompactPar
     for (int i = 0; i < kVec; ++i) {
       if (!(bits >> i & 1)) continue;
       if (params.bias) params.bias[item * mask.columns + position] = bias[i];
+      if (bias[i] != 0.0f) kept[mask.columns + 1] = false;
       kept[position++] = column + i;
     }
     __syncthreads();
@@ -204,7 +206,7 @@ void compact_keys(Call& call) {
   const Tensor given = call.tensor("mask");
   dispatch_mask(given, [&](const Mask& mask, auto element) {
     given.require(mask.heads == 1 && mask.rows == 1, "must be the same for all heads and queries");
-    int32_t* const kept = read_contiguous(call, "kept", DType::kInt32, {mask.batch, mask.columns + 1}).as<int32_t>();
+    int32_t* const kept = read_contiguous(call, "kept", DType::kInt32, {mask.batch, mask.columns + 2}).as<int32_t>();
     float* const bias = call.skip_none() ? nullptr : read_floats(call, "bias", {mask.batch, 1, 1, mask.columns});
     call.run(Launch<CompactParams>{
         {"simt", "compact_keys"}, compact_keys_kernel<decltype(element)>, mask.batch, kThreads, {mask, kept, bias}});

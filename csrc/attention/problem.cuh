@@ -48,7 +48,7 @@ struct Problem {
 
   // No query block up to `block` attends to a later KV block of its head than so many.
   CK_DEVICE int key_blocks_reached(int head, int block) const {
-    const int live = extra.count ? 0 : keys.meta[first_key_block(head)].unused[0];
+    const int live = extra.count ? 0 : keys.meta[first_key_block(head)].live_blocks;
     return min(keys.count, is_causal ? block + 1 : live > 0 ? live : INT32_MAX);
   }
 

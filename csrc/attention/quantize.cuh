@@ -182,7 +182,8 @@ __global__ void __launch_bounds__(kQuantizeThreads) quantize_keys_kernel(const K
   if (threadIdx.x < kWarpSize && threadIdx.x % 8 == 0) meta.scales[scale_group(row)] = amax * (1.0f / 127.0f);
   if (threadIdx.x == 0) {
     const int live_blocks = coord.tokens.kept ? max(coord.tokens.positions - 1, 0) / kBlockSize + 1 : 0;
-    *reinterpret_cast<int4*>(&meta.length) = make_int4(coord.length, coord.position(0), live_blocks, 0);
+    *reinterpret_cast<int4*>(&meta.length) =
+        make_int4(coord.length, coord.position(0), live_blocks, coord.tokens.is_unbiased());
   }
   x.store_codes(params.codes + coord.index * kBlockBytes<kHeadDim>, row, amax);
 }

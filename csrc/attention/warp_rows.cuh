@@ -10,15 +10,15 @@ namespace ck::attention {
 struct KeyBlockInfo {
   float scale;
   int length, first_column;
-  bool is_extra;
+  bool is_extra, is_unbiased;
 
   static CK_DEVICE KeyBlockInfo of(const KeyBlockMeta& meta, bool is_extra) {
-    return {meta.scales[threadIdx.x % 4], meta.length, meta.first_column, is_extra};
+    return {meta.scales[threadIdx.x % 4], meta.length, meta.first_column, is_extra, meta.is_unbiased != 0};
   }
 };
 
-// A warp's 16 queries.
-template <int kHeadDim, bool kTakesBias = true>
+// A warp's 16 queries. Only dense attention is causal, or has blocks without a bias among others.
+template <int kHeadDim, bool kTakesBias, bool kMayBeDense = true>
 class WarpRows {
  public:
   Softmax<kHeadDim> softmax;
@@ -41,8 +41,8 @@ class WarpRows {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         softmax.propagate_nan(half, scales[i / kBlocks][i % kBlocks][half] = scales_[half] * info.scale);
-      is_unmasked &=
-          info.length == kBlockSize && !has_bias(problem, info) && info.first_column < problem.first_causal_key(block_);
+      is_unmasked &= info.length == kBlockSize && !has_bias(problem, info) &&
+                     (!kMayBeDense || info.first_column < problem.first_causal_key(block_));
     }
     if (is_unmasked) {
 #pragma unroll
@@ -136,6 +136,7 @@ class WarpRows {
   CK_DEVICE void mask(const Problem& problem, const KeyBlockInfo& info, const float (&scales)[2],
                       ShiftedScores<kBlocks>& shifted, int block) const {
     const auto length_of = [&](int half) {
+      if (!kMayBeDense) return info.length - column(0, 0);
       return problem.visible_keys(opaque(block_), row(half), info.first_column, info.length) - column(0, 0);
     };
     const int lengths[] = {length_of(0), length_of(1)};
@@ -150,7 +151,7 @@ class WarpRows {
   }
 
   static CK_DEVICE bool has_bias(const Problem& problem, const KeyBlockInfo& info) {
-    return kTakesBias && (info.is_extra ? problem.extra_bias : problem.bias.data);
+    return kTakesBias && !(kMayBeDense && info.is_unbiased) && (info.is_extra ? problem.extra_bias : problem.bias.data);
   }
 
   CK_DEVICE void add_bias(const Problem& problem, Scores& scores, const KeyBlockInfo& info) const {

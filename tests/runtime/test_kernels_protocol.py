@@ -92,7 +92,7 @@ CALLS = [
     ("int4_gemv_mma", A, i8(4, 32), *EPILOGUE),
     ("w4a8_gemv_mma", A, 4, *W4A8, *EPILOGUE),
     ("awq_gemv_mma", X, i8(4, 32), 64, f16(1, 4), f16(1, 4), *EPILOGUE),
-    ("compact_keys", f16(1, 1, 1, 70), i32(1, 71), f32(1, 1, 1, 70)),
+    ("compact_keys", f16(1, 1, 1, 70), i32(1, 72), f32(1, 1, 1, 70)),
     ("scan_mask", f16(1, 2, 70, 70), i32(2, 2, 1), u8(1, 1, 71)),
     ("block_means", MEANS, MEANS, *TOKENS),
     ("smooth_k", MEANS, f32(2, 64), f32(2, 64)),

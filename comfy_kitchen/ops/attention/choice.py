@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import torch
+import math
+
 from torch import Tensor
 
 from comfy_kitchen.ops.attention import exact, exact_native, masks
@@ -11,10 +12,10 @@ from comfy_kitchen.runtime import devices
 
 PRECISIONS = ("auto", "int8", "exact")
 # By padded head_dim, from benchmarks/attention_sweep.py on an H100.
-_MIN_TOKENS_ON_HOPPER = {
+_MIN_TOKENS_ON_HOPPER: dict[str, dict[int, float]] = {
     "plain": {64: 3072, 128: 3072, 256: 4096},
     "causal": {64: 12288, 128: 6144, 256: 8192},
-    "biased": {64: 16384, 128: 16384, 256: 16384},
+    "biased": dict.fromkeys((64, 128, 256), math.inf),
 }
 _MIN_TOKENS_ELSEWHERE = {"plain": 1024, "causal": 2048, "biased": 1024}
 
@@ -28,7 +29,7 @@ def min_keys(mask: Tensor | None) -> int:
     return 1024 if mask is None else 3072
 
 
-def min_tokens(is_hopper: bool, head_dim: int, form: str = "plain") -> int:
+def min_tokens(is_hopper: bool, head_dim: int, form: str = "plain") -> float:
     """The queries and keys from which 8 bits beat fused exact attention."""
     return _MIN_TOKENS_ON_HOPPER[form][padded_head_dim(head_dim)] if is_hopper else _MIN_TOKENS_ELSEWHERE[form]
 
@@ -36,8 +37,7 @@ def min_tokens(is_hopper: bool, head_dim: int, form: str = "plain") -> int:
 def _form(mask: Tensor | None, is_causal: bool) -> str:
     if mask is None:
         return "causal" if is_causal else "plain"
-    is_padding = mask.dtype == torch.bool and masks.compact(mask).shape[1:3] == (1, 1)
-    return "plain" if is_padding else "biased"
+    return "plain" if masks.compact(mask).shape[1:3] == (1, 1) else "biased"
 
 
 def few_keys_reason(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> str | None:
@@ -60,4 +60,5 @@ def exact_reason(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal
         least = min_tokens(kernel == exact.CUDNN, q.shape[3], form)
         if kernel is None or tokens >= least:
             return None
-    return f"exact attention is faster on this card below {least:,} queries or keys"
+    where = f"below {least:,} queries or keys" if least < math.inf else "with a mask other than key padding"
+    return f"exact attention is faster on this card {where}"

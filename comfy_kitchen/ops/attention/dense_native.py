@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from comfy_kitchen.ops.attention import layout, native, native_masks
@@ -38,7 +37,15 @@ def attend(
     output = layout.Output.empty(q, q.shape, q.dtype, tokens_first)
     by_block = None if lse is None else lse.new_empty(floats.heads, floats.blocks, BLOCK)
     native.attend(
-        kernels, floats, kv.blocks, kv.value_ranges, output, bias=bias, sparsity=sparsity, lse=by_block, is_causal=is_causal
+        kernels,
+        floats,
+        kv.blocks,
+        kv.value_ranges,
+        output,
+        bias=bias,
+        sparsity=sparsity,
+        lse=by_block,
+        is_causal=is_causal,
     )
     del floats
     if lse is not None and by_block is not None:

@@ -40,7 +40,7 @@ def prepared(kernels: Kernels, mask: Tensor | None, shape: tuple[int, ...], key_
     keys = shape[3]
     if mask is None or mask.shape[1:] != (1, 1, keys):
         return scanned(kernels, mask, shape, key_heads)
-    kept = mask.new_empty(len(mask), keys + 1, dtype=torch.int32)
+    kept = mask.new_empty(len(mask), keys + 2, dtype=torch.int32)
     bias = None if mask.dtype == torch.bool else mask.new_empty(mask.shape, dtype=torch.float32)
     kernels.compact_keys(masks.for_kernels(mask, keys), kept, bias)
     return Masking(Attended(kept=kept), None if bias is None else bias.expand(shape))

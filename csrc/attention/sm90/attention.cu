@@ -52,6 +52,8 @@ CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs<kBlocks> (&probs)[kStep
   for (int piece = 0; piece < kSteps * kParts; ++piece) {
     const int step = piece / kParts, part = piece % kParts;
     auto& words = probs[step].words;
+    // With two steps, the registers do not allow this during PV.
+    if (kSteps > 1) weights = softmax.weigh(probs[step]);
     const uint64_t first = smem_desc_no_swizzle(
         smem_address(stage.values[step * kBlocks]) + part * kChannels * kBlockSize, 8 * kBlockSize);
     fence_operand(words);
@@ -63,7 +65,7 @@ CK_DEVICE void gemm_pv(Softmax<kHeadDim>& softmax, Probs<kBlocks> (&probs)[kStep
     for (int k = 1; k < 2 * kBlocks; ++k)
       wgmma(uint8_t{}, mma_acc, words[k], first + k / 2 * kBlockBytes<kHeadDim> / 16 + k % 2 * kDescKStep, true);
     wgmma_commit();
-    if (part == 0) weights = softmax.weigh(probs[step]);
+    if (part == 0 && kSteps == 1) weights = softmax.weigh(probs[step]);
     wgmma_wait<0>();
     fence_operand(mma_acc), fence_operand(words);
     if (piece == kSteps * kParts - 1) loader.consumer_release(stage_index);
@@ -82,7 +84,7 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
   const Problem& problem = params.problem;
   Loader loader(params, *reinterpret_cast<typename Loader::SharedStorage*>(smem));
   if (!loader.has_block()) return;
-  WarpRows<kHeadDim> rows;
+  WarpRows<kHeadDim, true, Loader::kIsDense> rows;
   rows.start(problem, loader.head, loader.block, loader.queries());
   MagicOperand& magic = magics[warp_index() / kWarpsPerWarpgroup];
   magic.fill();

@@ -64,6 +64,7 @@ class SparseLoader {
                        kBytes = kBlockBytes<kHeadDim>;
   // Blocks that are far apart have unlike scores, and would cost each other precision under one max.
   static constexpr int kBlocksPerStep = 1;
+  static constexpr bool kIsDense = false;
 
   struct SharedStorage {
     uint8_t queries[kBytes];
@@ -146,6 +147,7 @@ class DenseLoader {
   static constexpr int kHeadDim = kHeadDim_, kWarpgroups = warpgroups_per_sm(kHeadDim), kStages = 5,
                        kPrefetchDistance = 2;
   static constexpr int kBlocks = blocks_per_stage(kHeadDim), kBlocksPerStep = kBlocks, kBytes = kBlockBytes<kHeadDim>;
+  static constexpr bool kIsDense = true;
 
   struct SharedStorage {
     uint8_t queries[kWarpgroups][kBytes];

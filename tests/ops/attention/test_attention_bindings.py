@@ -52,13 +52,13 @@ VALUE_BOUNDS = {"value_bounds": words(2, 3, 64)}
 X = tokens("x")["x"]
 FLAGS = torch.zeros(1, 2, 201, dtype=torch.uint8)
 VALID = {
-    "compact_keys": {"mask": floats(2, 1, 1, 200), "kept": words(2, 201), "bias": floats(2, 1, 1, 200)},
+    "compact_keys": {"mask": floats(2, 1, 1, 200), "kept": words(2, 202), "bias": floats(2, 1, 1, 200)},
     "scan_mask": {"mask": floats(1, 4, 100, 200), "block_mask": words(4, 2, 1), "attended": FLAGS},
     "block_means": {"means": floats(2, 4, 64), "weights": floats(2, 4, 64), **tokens("x")},
     "smooth_k": {"means": floats(2, 4, 64), "key_means": floats(2, 64), "variances": floats(2, 64)},
     "sample_keys": {
         "k": X,
-        "kept": words(1, 201),
+        "kept": words(1, 202),
         "attended": None,
         "v": X,
         "key_means": floats(2, 64),
@@ -184,7 +184,7 @@ def test_an_operand_that_is_too_small_or_empty_is_refused(kernels, binding, name
         ("route_blocks", "scale", [math.nan]),
         ("route_blocks", "entropies", [floats(2, 5)]),
         ("quantize_keys", "order", [words(2, 100), words(3, 200), words(2, 400)[:, ::2], words(2, 0)]),
-        ("quantize_keys", "kept", [words(1, 201)]),
+        ("quantize_keys", "kept", [words(1, 202)]),
         ("sample_keys", "attended", [FLAGS]),
         ("scan_mask", "attended", [FLAGS.new_zeros(1, 3, 201)]),
         ("compact_keys", "mask", [floats(2, 2, 1, 200), floats(2, 1, 2, 200)]),

@@ -50,7 +50,8 @@ def test_a_key_mask_is_compacted_in_order(on_kernels, keys, dtype, fill, layout)
     (attended, is_flat), found = masks.attended_keys(mask), masking_of(on_kernels, mask)
     for item, flags in enumerate(attended if is_flat is None else attended | is_flat):
         want, kept = flags[0].nonzero()[:, 0], found.attended.kept[item]
-        assert kept[: kept[-1]].tolist() == want.tolist()
+        assert kept[: kept[-2]].tolist() == want.tolist()
+        assert kept[-1] == (mask.dtype == torch.bool or not mask[item, 0, 0, want].any())
         assert (found.bias is None) == (dtype == torch.bool)
         assert found.bias is None or found.bias[item, 0, 0, : len(want)].tolist() == mask[item, 0, 0, want].tolist()
 

@@ -101,7 +101,7 @@ HOPPER, AMPERE = (devices.describe_nvidia("", arch, arch, True, 100) for arch in
         (HOPPER, exact.CUDNN, (3072, 3072, 40), {}, None),
         (HOPPER, exact.CUDNN, (4000, 4000, 128), {"is_causal": True}, "below 6,144"),
         (HOPPER, exact.CUDNN, (4000, 4000, 128), {"mask": torch.ones(4000, dtype=torch.bool)}, None),
-        (HOPPER, exact.CUDNN, (9000, 9000, 128), {"mask": torch.ones(1)}, "below 16,384"),
+        (HOPPER, exact.CUDNN, (9000, 9000, 128), {"mask": torch.ones(9000, 1)}, "other than key padding"),
         (HOPPER, exact.FUSED, (2000, 2000, 64), {}, None),
         (HOPPER, exact.CUDNN, (9, 9, 64), {"precision": "int8"}, None),
         (HOPPER, exact.CUDNN, (9000, 9000, 128), {"precision": "exact"}, "precision"),
