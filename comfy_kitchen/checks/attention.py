@@ -20,8 +20,9 @@ def dense(inputs: Inputs) -> Iterator[Case]:
     yield Case("int8_attention", (q, k, v, None, inputs.floats(70, 200)), _INT8, "masked", _LIMIT)
     yield Case("int8_attention", (q, k, v, None, inputs.floats(200) > 0), _INT8, "padded", _LIMIT)
     yield Case("int8_attention_with_lse", (q, k, v), {**_INT8, "is_causal": True, "tokens_first": True}, limit=_LIMIT)
-    if inputs.dtype != torch.float32 and devices.device_info(inputs.device).has_wgmma:
-        yield Case("int8_attention", (q, k, v), {"precision": "exact"}, "exact")
+    if devices.device_info(inputs.device).has_wgmma:
+        narrow = tuple(x.half() if x.dtype == torch.float32 else x for x in (q, k, v))  # float32 has no such kernel
+        yield Case("int8_attention", narrow, {"precision": "exact"}, "exact")
     others = (1, 2, 70, 200, 128), inputs.dtype
     yield Case("attend_quantized", (*eager("quantize_attention", q, k, v), *others), limit=_LIMIT)
     yield Case(

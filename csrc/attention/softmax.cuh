@@ -157,6 +157,17 @@ class Softmax {
     return weights;
   }
 
+  // Starts from a single key, as from a step in which its probability is 255. `code_of(tile, i)` gives its value.
+  template <class Code>
+  CK_DEVICE void start_from(const float (&scores)[2], Code code_of) {
+    constexpr float kWeight = 1.0f / kUnit;
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      row_max_[half] = scores[half], row_sum_[half] = threadIdx.x % 4 == 0 ? kWeight : 0.0f;
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 4; ++i) acc[i / 2][i % 2] = acc[i / 2][2 + i % 2] = code_of(i / 2, i % 2) * kWeight;
+  }
+
   // A uint8 cannot hold NaN, so a scale that is not finite makes the row sum NaN instead.
   CK_DEVICE void propagate_nan(int half, float scale) { row_sum_[half] = fmaf(scale, 0.0f, row_sum_[half]); }
 

@@ -29,6 +29,24 @@ class WarpRows {
     QueryRows<kHeadDim>::stage(problem, head, block, codes, scales_);
   }
 
+  // The first key is often a sink, beside which the other keys of its step would round to zero. This takes it out of
+  // the first step, whose first tile of QK^T is `tile`.
+  CK_DEVICE void weigh_first_key_apart(const Problem& problem, const KeyBlockInfo& info, int32_t (&tile)[4],
+                                       const uint8_t* values) {
+    if (info.length < 1 || has_bias(problem, info)) return;
+    float scores[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float own = (__int_as_float(tile[2 * half]) - kRoundingMagic) * (scales_[half] * info.scale);
+      scores[half] = shuffle_idx(own, threadIdx.x % kWarpSize / 4 * 4);
+      if (threadIdx.x % 4 == 0) tile[2 * half] = __float_as_uint(negative_infinity());
+    }
+    values += chunk_offset(opaque(column(0, 0)), 0, kBlockSize / kChunkBytes);
+    softmax.start_from(scores, [&](int channels, int i) {
+      return values[chunk_offset(8 * channels + i, 0, kBlockSize / kChunkBytes)];
+    });
+  }
+
   // Scales and masks the accumulators of QK^T, which `shifted` holds for each of some steps.
   template <int kSteps, int kBlocks>
   CK_DEVICE void shift_scores(const Problem& problem, const KeyBlockInfo (&infos)[kSteps][kBlocks],

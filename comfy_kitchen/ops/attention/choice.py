@@ -11,13 +11,14 @@ from comfy_kitchen.ops.attention.layout import padded_head_dim
 from comfy_kitchen.runtime import devices
 
 PRECISIONS = ("auto", "int8", "exact")
-# By padded head_dim, from benchmarks/attention_sweep.py on an H100.
+# By padded head_dim, from sweeps on an H100.
 _MIN_TOKENS_ON_HOPPER: dict[str, dict[int, float]] = {
-    "plain": {64: 3072, 128: 3072, 256: 4096},
+    "plain": {64: 3584, 128: 3584, 256: 4096},
+    "padded": dict.fromkeys((64, 128, 256), 1024),
     "causal": {64: 12288, 128: 6144, 256: 8192},
     "biased": dict.fromkeys((64, 128, 256), math.inf),
 }
-_MIN_TOKENS_ELSEWHERE = {"plain": 1024, "causal": 2048, "biased": 1024}
+_MIN_TOKENS_ELSEWHERE = {"plain": 1024, "padded": 1024, "causal": 2048, "biased": 1024}
 
 
 def min_keys(mask: Tensor | None) -> int:
@@ -37,7 +38,7 @@ def min_tokens(is_hopper: bool, head_dim: int, form: str = "plain") -> float:
 def _form(mask: Tensor | None, is_causal: bool) -> str:
     if mask is None:
         return "causal" if is_causal else "plain"
-    return "plain" if masks.compact(mask).shape[1:3] == (1, 1) else "biased"
+    return "padded" if masks.compact(mask).shape[1:3] == (1, 1) else "biased"
 
 
 def few_keys_reason(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> str | None:

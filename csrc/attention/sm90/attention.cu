@@ -106,6 +106,7 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
     }
     wgmma_wait<0>();
     fence_operand(scores);
+    if (kBlocks > 1 && index == 0) rows.weigh_first_key_apart(problem, infos[0][0], scores[0], stage.values[0]);
     ShiftedScores<kBlocks> shifted[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {

@@ -167,6 +167,8 @@ def test_a_pretrained_vision_transformer(tiered):
     q, k, v = (saved[name].to(tiered.device) for name in "qkv")
     for got, want in zip(in_two_steps(tiered, q, k, v)[0], dense(q, k, v)[0], strict=True):
         assert error(got, want) < 0.02
+    # The first key is a sink, which must not cost its neighbors their weights.
+    assert error(tiered.int8_attention(q, k, v, precision="int8"), dense(q, k, v)) < 0.007
 
 
 @pytest.mark.hub

@@ -15,7 +15,7 @@ TORCHS = F.scaled_dot_product_attention
 @pytest.fixture
 def served(tiered, monkeypatch):
     """The 8-bit kernels gain from 100 tokens on."""
-    monkeypatch.setattr(choice, "MIN_KEYS", 100)
+    monkeypatch.setattr(choice, "min_keys", lambda mask: 100)
     monkeypatch.setattr(choice, "min_tokens", lambda *_: 100)
     with ck.use_backend(tiered.backend):
         yield tiered
