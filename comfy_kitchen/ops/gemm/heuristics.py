@@ -40,28 +40,30 @@ class Launch(NamedTuple):
     options: tuple[int, ...] = ()  # its arguments between the operands and the epilogue
 
 
-# Takes M, N and the bytes in a row of the weight. None leaves the GEMM to another way.
-Configure = Callable[[DeviceInfo, int, int, int], Launch | None]
+# Takes M, N and the bytes in a row of the weight. Gives every launch that the device can run, best estimate first.
+# They all give the same bits. An empty list leaves the GEMM to another way.
+Configure = Callable[[DeviceInfo, int, int, int], list[Launch]]
 
 
-def _fastest(tiles: dict[Tile, Cost], info: DeviceInfo, m: int, n: int, k_bytes: int) -> Tile:
+def _ranked(tiles: dict[Tile, Cost], info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Tile]:
     def time(tile: Tile) -> float:
         cost, waves = tiles[tile], ceil_div(ceil_div(m, tile[0]) * ceil_div(n, tile[1]), info.multiprocessors)
         return max(cost.alone, waves * cost.among_others) * k_bytes / 1024 + waves * cost.fixed
 
-    return min(tiles, key=time)
+    return sorted(tiles, key=time)
 
 
-def _sm90(info: DeviceInfo, m: int, n: int, k_bytes: int) -> Launch:
-    return Launch("gemm_sm90", (info.multiprocessors, *_fastest(SM90_TILES, info, m, n, k_bytes)))
+def _sm90(info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Launch]:
+    return [Launch("gemm_sm90", (info.multiprocessors, *tile)) for tile in _ranked(SM90_TILES, info, m, n, k_bytes)]
 
 
-def _int8_mma(info: DeviceInfo, m: int, n: int, k_bytes: int) -> Launch:
-    return Launch("int8_gemm_mma", _fastest(MMA_TILES if info.has_bf16_mma else TURING_TILES, info, m, n, k_bytes))
+def _int8_mma(info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Launch]:
+    tiles = MMA_TILES if info.has_bf16_mma else TURING_TILES
+    return [Launch("int8_gemm_mma", tile) for tile in _ranked(tiles, info, m, n, k_bytes)]
 
 
-def _int4_mma(info: DeviceInfo, m: int, n: int, k_bytes: int) -> Launch:
-    return Launch("int4_gemm_mma", _fastest(INT4_TILES, info, m, n, k_bytes))
+def _int4_mma(info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Launch]:
+    return [Launch("int4_gemm_mma", tile) for tile in _ranked(INT4_TILES, info, m, n, k_bytes)]
 
 
 def takes_gemv(info: DeviceInfo, m: int) -> bool:
@@ -71,29 +73,29 @@ def takes_gemv(info: DeviceInfo, m: int) -> bool:
 
 # The problem is M.
 INT8_GEMM: KernelTable[[int], Configure] = KernelTable(
-    Kernel("int8_gemv_mma", takes_gemv, lambda *_: Launch("int8_gemv_mma"), lambda info, m: m <= MAX_INT8_GEMV_ROWS),
+    Kernel("int8_gemv_mma", takes_gemv, lambda *_: [Launch("int8_gemv_mma")], lambda info, m: m <= MAX_INT8_GEMV_ROWS),
     Kernel("int8_gemm_sm90", lambda info, m: info.has_wgmma, _sm90),
     Kernel("int8_gemm_mma", lambda info, m: info.has_mma, _int8_mma),
-    Kernel("int8_gemm_simt", lambda info, m: True, lambda *_: Launch("int8_gemm_simt")),
+    Kernel("int8_gemm_simt", lambda info, m: True, lambda *_: [Launch("int8_gemm_simt")]),
 )
 INT8_BY_INT4_GEMM: KernelTable[[int], Configure] = KernelTable(
-    Kernel("int4_gemv_mma", takes_gemv, lambda *_: Launch("int4_gemv_mma")),
-    Kernel("unpack_int4", lambda info, m: True, lambda *_: None),
+    Kernel("int4_gemv_mma", takes_gemv, lambda *_: [Launch("int4_gemv_mma")]),
+    Kernel("unpack_int4", lambda info, m: True, lambda *_: []),
 )
 INT4_GEMM: KernelTable[[int], Configure] = KernelTable(
     Kernel("int4_gemm_mma", lambda info, m: info.has_mma, _int4_mma, lambda info, m: m > MAX_GEMV_ROWS),
-    Kernel("int8_input", lambda info, m: True, lambda *_: None),
+    Kernel("int8_input", lambda info, m: True, lambda *_: []),
 )
 FLOAT_GEMM: KernelTable[[int], Configure] = KernelTable(
     Kernel("float_gemm_sm90", lambda info, m: info.has_wgmma, _sm90),
-    Kernel("torch", lambda info, m: True, lambda *_: None),
+    Kernel("torch", lambda info, m: True, lambda *_: []),
 )
 
 
 # A weight that is taken in chunks asks for each of them, on every call.
 @functools.lru_cache(maxsize=4096)
 def _choose(table: KernelTable[[int], Configure], info: DeviceInfo, m: int, n: int, k_bytes: int) -> Launch | None:
-    return table.select(info, m).run(info, m, n, k_bytes)
+    return next(iter(table.select(info, m).run(info, m, n, k_bytes)), None)
 
 
 def int8_kernel(info: DeviceInfo, m: int, n: int, k: int) -> Launch:
