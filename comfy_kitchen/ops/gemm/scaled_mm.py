@@ -18,6 +18,7 @@ from comfy_kitchen.ops.common.swizzle import blocked_shape
 from comfy_kitchen.ops.common.validation import require_shape
 from comfy_kitchen.ops.gemm.epilogue import epilogue_for
 from comfy_kitchen.ops.gemm.float_gemm import float_gemm
+from comfy_kitchen.ops.gemm.shared_alpha import SharedAlpha
 from comfy_kitchen.runtime import devices, fallback, scratch, torch_compat
 from comfy_kitchen.runtime.dtypes import FP8
 from comfy_kitchen.runtime.kernels import Kernels
@@ -36,6 +37,7 @@ _MM_TAKES_OUT_DTYPE = hasattr(torch.ops.aten.mm, "dtype_out")
 # For each device and set of dtypes that torch has refused: the sizes, or None for all.
 _refused: dict[tuple[Any, ...], set[tuple[int, ...]] | None] = {}
 _MAX_REFUSED_SIZES = 4096
+_shared_alpha = SharedAlpha()
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -72,15 +74,21 @@ def torch_scaled_mm(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """`torch.nn.functional.scaled_mm` on any torch. Each pair is for a and for b, which is [K, N]."""
-    if TORCH_SCALED_MM:
-        return TORCH_SCALED_MM(a, b, scales[0], recipes[0], scales[1], recipes[1], *swizzles, bias, out_dtype)
     (scale_a, *outer_a), (scale_b, *outer_b) = (item if isinstance(item, Sequence) else [item] for item in scales)
-    if not outer_a and not outer_b:
+    if TORCH_SCALED_MM:
+        arguments = a, b, scales[0], recipes[0], scales[1], recipes[1], *swizzles, bias, out_dtype
+        matmul = functools.partial(TORCH_SCALED_MM, *arguments)
+        if (result := _shared_alpha.run(a.device, matmul) if outer_a or outer_b else matmul()) is not None:
+            return result
+    elif not outer_a and not outer_b:
         return torch_compat.scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=out_dtype)
-    # Without the tensor scales the accumulator would overflow float16.
-    unscaled = torch_compat.scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.float32)
-    result = unscaled.mul_(functools.reduce(torch.mul, outer_a + outer_b))
-    return (result if bias is None else result.add_(bias)).to(out_dtype)
+    # Without the tensor scales the accumulator would overflow float16. Bfloat16 has the range of float32.
+    acc_dtype = torch.bfloat16 if out_dtype == torch.bfloat16 else torch.float32
+    acc = torch_compat.scaled_mm(a, b, scale_a, scale_b, out_dtype=acc_dtype)
+    # With an axis, it makes the one pass that follows compute in float32.
+    alpha = functools.reduce(torch.mul, outer_a + outer_b).reshape(1)
+    out = acc if acc_dtype == out_dtype else torch.empty_like(acc, dtype=out_dtype)
+    return torch.mul(acc, alpha, out=out) if bias is None else torch.addcmul(bias, acc, alpha, out=out)
 
 
 def scale_matrix(flat_scales: Tensor, rows: int, blocks: int, dtype: torch.dtype) -> Tensor:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from support.targets import FLOATS, floats, laid_out, layouts
 import comfy_kitchen as ck
 from comfy_kitchen import scaled_mm_v2 as v2
 from comfy_kitchen.ops.gemm import scaled_mm
+from comfy_kitchen.ops.gemm.shared_alpha import SharedAlpha
 from comfy_kitchen.runtime import scratch
 
 FORMATS = ["fp8", "nvfp4", "mxfp8"]
@@ -145,6 +148,51 @@ def test_block_formats_take_torchs_product_where_there_is_one(blackwell, name, d
     got = getattr(ck, f"scaled_mm_{name}")(laid_out(a, "permuted"), *others, bias, dtype)
     assert_product(got, wanted + bias, dtype)
     assert len(blackwell) == 1
+
+
+@pytest.mark.parametrize("name", BLOCK_FORMATS[:1])
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("on_second_gpu", [False, True])
+def test_tensor_scales_that_torch_cannot_take_cost_no_second_result(
+    blackwell, name, has_bias, on_second_gpu, monkeypatch
+):
+    def noting(*args, **kwargs):
+        products.append(block_scaled(*args, **kwargs))
+        return products[-1]
+
+    products, block_scaled = [], torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", noting)
+    if on_second_gpu:
+        monkeypatch.setattr(scaled_mm, "TORCH_SCALED_MM", pytest.fail)
+        monkeypatch.setattr(SharedAlpha, "run", lambda *_: None)
+    (arguments, wanted), bias = product_case(name, 19, 32, 64), torch.randn(32).bfloat16()
+    got = ck.scaled_mm_nvfp4(*arguments, bias if has_bias else None)
+    assert_product(got, wanted + bias * has_bias, torch.bfloat16)
+    assert [product.data_ptr() for product in products] == [got.data_ptr()]
+
+
+@pytest.mark.gpu
+def test_streams_take_turns_at_torchs_one_alpha_and_other_gpus_keep_off():
+    def matmul(value):
+        alpha.fill_(value)
+        for _ in range(20):
+            torch.mm(square, square, out=product)
+        return alpha.clone()
+
+    shared, alpha, results = SharedAlpha(), torch.zeros(1, device="cuda"), []
+    square, product = torch.ones(2, 2048, 2048, device="cuda")
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    for value in range(6):  # the first calls allocate, which orders them anyway
+        streams[value % 2].wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(streams[value % 2]):
+            results.append(shared.run(alpha.device, partial(matmul, value)))
+    torch.cuda.synchronize()
+    assert [result.item() for result in results] == list(range(6))
+    assert shared.run(torch.device("cuda", 1), pytest.fail) is None
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = shared.run(alpha.device, partial(matmul, 7))
+    graph.replay()
+    assert captured.item() == 7
 
 
 def failing_torch(monkeypatch, error):
