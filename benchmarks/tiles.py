@@ -6,14 +6,14 @@ python benchmarks/tiles.py tiles.json
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 from measuring import device_us, make_parser, save
 
 from comfy_kitchen.ops.gemm.epilogue import Epilogue
-from comfy_kitchen.ops.gemm.heuristics import MMA_TILES, SM90_TILES, TURING_TILES, Launch, takes_gemv
+from comfy_kitchen.ops.gemm.heuristics import INT8_GEMM, Launch
+from comfy_kitchen.ops.gemm.launch import launch
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.selector import selection
 
@@ -22,12 +22,9 @@ LAYERS = [(3072, 12288), (12288, 3072), (5120, 5120), (4096, 1024), (1024, 4096)
 ROWS = [1, 8, 16, 32, 64, 77, 128, 257, 512, 1024, 2049, 4608]
 
 
-def candidates(info: devices.DeviceInfo, m: int) -> Iterator[Launch]:
-    yield from (Launch("int8_gemm_mma", tile) for tile in (MMA_TILES if info.has_bf16_mma else TURING_TILES))
-    if info.has_wgmma:
-        yield from (Launch("gemm_sm90", (info.multiprocessors, *tile)) for tile in SM90_TILES)
-    if takes_gemv(info, m):
-        yield Launch("int8_gemv_mma")
+def candidates(info: devices.DeviceInfo, m: int, n: int, k: int) -> list[Launch]:
+    kernels = [kernel for kernel in INT8_GEMM.candidates(info, m) if kernel.name != "int8_gemm_simt"]
+    return [option for kernel in kernels for option in kernel.run(info, m, n, k)]
 
 
 def main() -> None:
@@ -37,9 +34,9 @@ def main() -> None:
         out = torch.empty(m, n, device=device, dtype=torch.bfloat16)
         epilogue = Epilogue(torch.rand(m, device=device), torch.rand(n, device=device), None, None, None, out)
         times = {}
-        for binding, options in candidates(devices.device_info(device), m):
-            call = partial(getattr(selection.module, binding), a, weight, *options, *epilogue)
-            times[(binding, *options)] = device_us(call, budget_s=0)
+        for kernel in candidates(devices.device_info(device), m, n, k):
+            call = partial(launch, selection.module, kernel, a, weight, epilogue)
+            times[(kernel.binding, *kernel.options)] = device_us(call, budget_s=0)
         fastest = min(times, key=times.__getitem__)
         print(f"{m:6} x {k:6} x {n:6}: {times[fastest]:8.1f} us with {fastest}")
         results.append({"size": [m, k, n], "us": [[*kernel, time] for kernel, time in times.items()]})

@@ -111,6 +111,7 @@ def device_info(device: torch.device) -> DeviceInfo:
     compiled, built_for_90a = 0, False
     if selection.module and selection.chosen and not unsupported_reason(device.index):
         compiled = selection.module.probe(device.index)
+        selection.module.imitate(settings.ARCH.read() or 0)
         built_for_90a = any(name.startswith("90a") for name in selection.chosen.architectures)
     real = 10 * found.major + found.minor
     return describe_nvidia(found.name, real, compiled, built_for_90a, found.multi_processor_count)

@@ -1,4 +1,4 @@
-// The extension module: one function per Binding, and `plan` and `probe`.
+// The extension module: one function per Binding, and `plan`, `probe` and `imitate`.
 #include "binding/torch.h"
 
 #include <deque>
@@ -55,6 +55,13 @@ PyObject* probe(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   });
 }
 
+PyObject* imitate(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  return translate_errors([&] {
+    imitated_arch = static_cast<int>(Call(arguments, count, false).integer("arch", 0, 999));
+    Py_RETURN_NONE;
+  });
+}
+
 PyMethodDef method(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t),
                    const char* doc = nullptr) {
   return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)), METH_FASTCALL, doc};
@@ -65,6 +72,8 @@ PyObject* create_module() {
       method("plan", plan, "plan(name, *arguments): check a call and return (tier, kernel, faster kernel, reason)."),
       method("probe", probe,
              "probe(device): the architecture whose code vectors on that GPU, or RuntimeError if none."),
+      method("imitate", imitate,
+             "imitate(arch): give kernels the occupancy of that architecture, or with 0 their own."),
       {}};
   static PyModuleDef definition = {
       PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};

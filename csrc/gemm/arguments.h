@@ -66,6 +66,9 @@ inline Epilogue read_epilogue(Call& call, int64_t m, int64_t n, bool integer_acc
   return epilogue;
 }
 
+// The epilogue as a kernel of its own, on the sum of `splits` int32 matrices that follow one another from `acc` on.
+void launch_epilogue(const View& acc, int splits, const Epilogue& epilogue, Stream stream);
+
 // Reads tile_m and tile_n, and calls `body` with a value of the one among `Tiles` that has them.
 template <class... Tiles, class Body>
 void dispatch_tile(Call& call, Body body) {

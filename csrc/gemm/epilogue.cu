@@ -1,4 +1,4 @@
-// The epilogue as a kernel of its own, for the int32 result of torch's matmul.
+// The epilogue as a kernel of its own, for the int32 result of torch's matmul and the partial sums of split-K.
 #include "core/divide.cuh"
 #include "gemm/arguments.h"
 
@@ -10,6 +10,7 @@ constexpr int kThreads = 128, kWidth = 4, kRowsPerThread = 8;
 struct Params {
   const int32_t* acc;
   int64_t acc_stride;
+  int splits;
   FastDivmod blocks_per_row;
   Epilogue epilogue;
 };
@@ -30,6 +31,16 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const Params params)
     acc[i] = Pack<int32_t, N>::load(params.acc + (first + i) * params.acc_stride + column);
     row_scales[i] = epilogue.row_scale(first + i);
   }
+  for (int split = 1; split < params.splits; ++split) {
+    const int32_t* const partial = params.acc + (int64_t{split} * epilogue.m + first) * params.acc_stride + column;
+#pragma unroll
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      // Rows past the edge read the last one again, so that no branch keeps the loads apart.
+      const auto terms = Pack<int32_t, N>::load(partial + min(i, count - 1) * params.acc_stride);
+#pragma unroll
+      for (int j = 0; j < N; ++j) acc[i].words[j] += terms.words[j];
+    }
+  }
   const auto load = [&](const ColumnVector& values, float fallback) {
     return make_floats<N>([&](int j) { return values.at(column + j, fallback); });
   };
@@ -38,6 +49,10 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const Params params)
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     if (i >= count) continue;
+    if (epilogue.stores_acc()) {
+      acc[i].store(epilogue.out.at<int32_t>(first + i, column));
+      continue;
+    }
     auto y = make_floats<N>([&](int j) {
       return Epilogue::scaled(static_cast<int32_t>(acc[i].words[j]), row_scales[i], weight_scale[j], bias[j]);
     });
@@ -52,6 +67,7 @@ __global__ void __launch_bounds__(kThreads) epilogue_kernel(const Params params)
 struct Launch {
   View acc;
   Epilogue epilogue;
+  int splits = 1;
 
   bool vector() const { return epilogue.vec_size >= kWidth && acc.rows_aligned(kWidth); }
 
@@ -65,7 +81,7 @@ struct Launch {
     const int64_t blocks_per_row = ceil_div(epilogue.n, kThreads * (vector() ? kWidth : 1));
     launch(vector() ? epilogue_kernel<kWidth> : epilogue_kernel<1>,
            blocks_per_row * ceil_div(epilogue.m, kRowsPerThread), kThreads, stream,
-           Params{static_cast<const int32_t*>(acc.data), acc.stride(1), FastDivmod(blocks_per_row), epilogue});
+           Params{static_cast<const int32_t*>(acc.data), acc.stride(1), splits, FastDivmod(blocks_per_row), epilogue});
   }
 };
 
@@ -78,4 +94,9 @@ void gemm_epilogue(Call& call) {
 const Binding kBinding("gemm_epilogue", gemm_epilogue);
 
 }  // namespace
+
+void launch_epilogue(const View& acc, int splits, const Epilogue& epilogue, Stream stream) {
+  Launch{acc, epilogue, splits}(stream);
+}
+
 }  // namespace ck::gemm

@@ -16,11 +16,11 @@ struct TileCoord {
 template <int kM, int kN>
 class TileScheduler {
  public:
-  TileScheduler(int64_t m, int64_t n)
+  TileScheduler(int64_t m, int64_t n, int64_t group_rows = 2048)
       : tiles_m_(static_cast<uint32_t>(ceil_div(m, kM))), tiles_n_(static_cast<uint32_t>(ceil_div(n, kN))) {
     if (int64_t{tiles_m_} * tiles_n_ > INT32_MAX)
       throw GpuError("launching a kernel: the result has 2^31 tiles or more");
-    group_m_ = static_cast<uint32_t>(ceil_div(tiles_m_, std::max<int64_t>(1, (m + kGroupRows / 2) / kGroupRows)));
+    group_m_ = static_cast<uint32_t>(ceil_div(tiles_m_, std::max<int64_t>(1, (m + group_rows / 2) / group_rows)));
   }
 
   __host__ __device__ uint32_t count() const { return tiles_m_ * tiles_n_; }
@@ -32,8 +32,6 @@ class TileScheduler {
   }
 
  private:
-  static constexpr int kGroupRows = 2048;
-
   uint32_t tiles_m_, tiles_n_, group_m_;
 };
 

@@ -165,7 +165,7 @@ def mixed_machine(monkeypatch):
         "current_device": lambda: 0,
     }.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr(selection, "module", SimpleNamespace(probe=probe))
+    monkeypatch.setattr(selection, "module", SimpleNamespace(probe=probe, imitate=lambda arch: None))
     monkeypatch.setattr(selection, "chosen", chosen)
     monkeypatch.setattr(devices, "device_info", functools.cache(devices.device_info.__wrapped__))
     monkeypatch.setattr(devices, "unsupported_reason", functools.cache(devices.unsupported_reason.__wrapped__))
@@ -177,7 +177,7 @@ def test_each_gpu_of_a_machine_has_its_own_facts_and_plans(mixed_machine, regist
     assert [(info.tier, info.multiprocessors) for info in (hopper, turing)] == [("sm90", 132), ("mma", 30)]
     plans = [heuristics.int8_kernel(info, 4096, 4096, 4096) for info in (hopper, turing, hopper)]
     assert plans[0] == plans[2] == ("gemm_sm90", (132, 128, 256))
-    assert plans[1] == ("int8_gemm_mma", (128, 128))
+    assert plans[1] == ("int8_gemm_mma", (128, 256))
     for op in (op for op in OPS.values() if op.native):
         monkeypatch.setattr(op, "implementations", {"eager": op.implementations["eager"]})
         op.implement_natively("simulated", selection.module)

@@ -94,7 +94,7 @@ def _visible_steps(monkeypatch):
     # Under a dispatch mode an op would hide its steps behind the custom-op boundary.
     monkeypatch.setattr(dispatch, "has_dispatch_mode", lambda: 0)
     for name, binding in list(vars(selection.module).items()) if selection.module else []:
-        if callable(binding) and name[0] != "_" and name not in ("plan", "probe"):
+        if callable(binding) and name[0] != "_" and name not in ("plan", "probe", "imitate"):
             monkeypatch.setattr(selection.module, name, counted(name, binding))
     # Memory must come back at once, not whenever a collection finds a cycle.
     gc.disable()

@@ -86,6 +86,8 @@ CALLS = [
     ("int8_gemm_simt", A, A, *EPILOGUE),
     ("int8_gemm_mma", A, A, 128, 128, *EPILOGUE),
     ("int4_gemm_mma", A, A, 128, 128, *EPILOGUE),
+    ("int8_split_k_mma", A, A, 128, 128, 2, i32(8, 4), *EPILOGUE),
+    ("int4_split_k_mma", A, A, 128, 128, 2, i32(8, 4), *EPILOGUE),
     ("gemm_sm90", A, A, 132, 128, 128, *EPILOGUE),
     ("svdquant_gemm_mma", A, A, f16(2, 8), f16(2, 8), f32(4, 8), f16(4, 8), False, *EPILOGUE),
     ("int8_gemv_mma", A, A, *EPILOGUE),
@@ -153,7 +155,7 @@ def _built(kernels):
     return present, {name for name in SIGNATURES if not name.endswith(lacking)}
 
 
-@pytest.fixture(params=sorted(SIGNATURES.keys() - {"plan", "probe"}))
+@pytest.fixture(params=sorted(SIGNATURES.keys() - {"plan", "probe", "imitate"}))
 def name(request, kernels):
     if request.param not in _built(kernels)[1]:
         pytest.skip("this build lacks the tier")

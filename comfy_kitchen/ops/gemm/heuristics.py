@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from comfy_kitchen.ops.common.chunking import ceil_div
+from comfy_kitchen.runtime import scratch
 from comfy_kitchen.runtime.devices import DeviceInfo
 from comfy_kitchen.runtime.kernel_table import Kernel, KernelTable
 
@@ -30,9 +32,21 @@ SM90_TILES = {
     (64, 128): Cost(2120, 2210, 620),
     (64, 64): Cost(1670, 1800, 190),
 }
-TURING_TILES = {(128, 128): Cost(6900, 4400, 1800), (64, 64): Cost(2720, 1730, 770), (32, 32): Cost(1360, 840, 360)}
-MMA_TILES = {**TURING_TILES, (64, 128): Cost(3480, 3100, 1490)}
-INT4_TILES = {tile: MMA_TILES[tile] for tile in [(128, 128), (64, 64)]}
+MMA_TILES = {
+    (128, 256): Cost(8300, 8300, 4500),
+    (128, 128): Cost(6900, 4400, 1800),
+    (64, 128): Cost(3480, 3100, 1490),
+    (64, 64): Cost(2720, 1730, 770),
+    (32, 32): Cost(1360, 840, 360),
+}
+INT4_TILES = {tile: MMA_TILES[tile] for tile in [(128, 256), (128, 128), (64, 64)]}
+# The bindings that split K, with their tiles. Their options are a tile and the count of splits.
+SPLIT_K_TILES = {"int8_split_k_mma": [(128, 128), (64, 128), (64, 64)], "int4_split_k_mma": [(128, 128), (64, 64)]}
+_SPLITS = (2, 3, 4, 6, 8)
+# Beyond these a split only adds partial sums to write and read.
+_MIN_SPLIT_BYTES, _MAX_SPLIT_WAVES = 512, 3
+# Nanoseconds for the kernel that adds the partial sums, and for each 1,000 of them.
+_REDUCTION_FIXED, _REDUCTION_PER_1000 = 3000, 2.5
 
 
 class Launch(NamedTuple):
@@ -45,25 +59,38 @@ class Launch(NamedTuple):
 Configure = Callable[[DeviceInfo, int, int, int], list[Launch]]
 
 
-def _ranked(tiles: dict[Tile, Cost], info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Tile]:
-    def time(tile: Tile) -> float:
-        cost, waves = tiles[tile], ceil_div(ceil_div(m, tile[0]) * ceil_div(n, tile[1]), info.multiprocessors)
-        return max(cost.alone, waves * cost.among_others) * k_bytes / 1024 + waves * cost.fixed
+def _tile_count(tile: Tile, m: int, n: int) -> int:
+    return ceil_div(m, tile[0]) * ceil_div(n, tile[1])
 
-    return sorted(tiles, key=time)
+
+def _time(cost: Cost, info: DeviceInfo, blocks: int, k_bytes: float) -> float:
+    waves = ceil_div(blocks, info.multiprocessors)
+    return max(cost.alone, waves * cost.among_others) * k_bytes / 1024 + waves * cost.fixed
 
 
 def _sm90(info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Launch]:
-    return [Launch("gemm_sm90", (info.multiprocessors, *tile)) for tile in _ranked(SM90_TILES, info, m, n, k_bytes)]
+    tiles = sorted(SM90_TILES, key=lambda tile: _time(SM90_TILES[tile], info, _tile_count(tile, m, n), k_bytes))
+    return [Launch("gemm_sm90", (info.multiprocessors, *tile)) for tile in tiles]
 
 
-def _int8_mma(info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Launch]:
-    tiles = MMA_TILES if info.has_bf16_mma else TURING_TILES
-    return [Launch("int8_gemm_mma", tile) for tile in _ranked(tiles, info, m, n, k_bytes)]
+def _mma(
+    whole_k: str, split_k: str, tiles: dict[Tile, Cost], info: DeviceInfo, m: int, n: int, k_bytes: int
+) -> list[Launch]:
+    times = {Launch(whole_k, tile): _time(cost, info, _tile_count(tile, m, n), k_bytes) for tile, cost in tiles.items()}
+    for tile, splits in itertools.product(SPLIT_K_TILES[split_k], _SPLITS):
+        blocks, sums = splits * _tile_count(tile, m, n), splits * m * n
+        if (
+            k_bytes >= splits * _MIN_SPLIT_BYTES
+            and blocks <= _MAX_SPLIT_WAVES * info.multiprocessors
+            and 4 * sums <= scratch.scratch_bytes()
+        ):
+            reduction = _REDUCTION_FIXED + _REDUCTION_PER_1000 * sums / 1000
+            times[Launch(split_k, (*tile, splits))] = _time(tiles[tile], info, blocks, k_bytes / splits) + reduction
+    return sorted(times, key=times.__getitem__)
 
 
-def _int4_mma(info: DeviceInfo, m: int, n: int, k_bytes: int) -> list[Launch]:
-    return [Launch("int4_gemm_mma", tile) for tile in _ranked(INT4_TILES, info, m, n, k_bytes)]
+_int8_mma = functools.partial(_mma, "int8_gemm_mma", "int8_split_k_mma", MMA_TILES)
+_int4_mma = functools.partial(_mma, "int4_gemm_mma", "int4_split_k_mma", INT4_TILES)
 
 
 def takes_gemv(info: DeviceInfo, m: int) -> bool:

@@ -51,12 +51,12 @@ class Int8Weight(NamedTuple):
     def plan_direct(self, kernels: Kernels, info: DeviceInfo, m: int, n: int, k: int) -> DirectGemm[Tensor] | None:
         if self.tiled or k % VECTOR_BYTES:
             return None
-        binding, options = int8_kernel(info, m, n, k)
+        kernel = int8_kernel(info, m, n, k)
 
         def gemm(codes: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> bool:
             # The first test is the cheap one, and the usual weight passes it.
             if (weight.is_contiguous() and weight.data_ptr() % VECTOR_BYTES == 0) or is_operand(weight):
-                getattr(kernels, binding)(codes, weight, *options, *epilogue)
+                launch(kernels, kernel, codes, weight, epilogue)
                 return True
             return False
 

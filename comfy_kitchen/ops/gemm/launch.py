@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from comfy_kitchen.ops.common.chunking import scratch_chunks
+from comfy_kitchen.ops.common.chunking import roundup, scratch_chunks
 from comfy_kitchen.ops.common.strides import VECTOR_BYTES, aligned
 from comfy_kitchen.ops.gemm.epilogue import EpilogueArguments
-from comfy_kitchen.ops.gemm.heuristics import Launch
+from comfy_kitchen.ops.gemm.heuristics import SPLIT_K_TILES, Launch
 from comfy_kitchen.runtime.kernels import Kernels
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -41,4 +41,8 @@ def as_operand(matrix: Tensor) -> Tensor:
 def launch(kernels: Kernels, kernel: Launch, a: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> None:
     """`a` has evenly spaced rows, and both operands are aligned as `is_operand` demands."""
     binding, options = kernel
-    getattr(kernels, binding)(a, weight, *options, *epilogue)
+    if binding in SPLIT_K_TILES:
+        rows, columns = options[-1] * a.numel() // a.shape[-1], roundup(weight.shape[0], VECTOR_BYTES // 4)
+        getattr(kernels, binding)(a, weight, *options, a.new_empty((rows, columns), dtype=torch.int32), *epilogue)
+    else:
+        getattr(kernels, binding)(a, weight, *options, *epilogue)

@@ -29,3 +29,6 @@ class Kernels(
 
     def probe(self, device: int, /) -> int:
         """The architecture whose code runs on that GPU, such as 86. Raises RuntimeError if none does."""
+
+    def imitate(self, arch: int, /) -> None:
+        """Limits the blocks of the tier `mma` on a multiprocessor to those of that architecture. 0 lifts the limit."""

@@ -83,6 +83,42 @@ class GemmKernels(Protocol):
     ) -> None:
         """Both operands are signed nibbles."""
 
+    def int8_split_k_mma(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        tile_m: int,
+        tile_n: int,
+        splits: int,
+        partials: Tensor,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """The bits of `int8_gemm_mma`. `partials` is int32 scratch of (splits * M, N rounded up to 4)."""
+
+    def int4_split_k_mma(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        tile_m: int,
+        tile_n: int,
+        splits: int,
+        partials: Tensor,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """The same for `int4_gemm_mma`."""
+
     def gemm_sm90(
         self,
         a: Tensor,

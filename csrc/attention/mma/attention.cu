@@ -3,6 +3,7 @@
 #include "attention/kv_block_list.cuh"
 #include "attention/read_problem.h"
 #include "attention/warp_rows.cuh"
+#include "binding/launch_mma.cuh"
 #include "core/cp_async.cuh"
 #include "core/mma.cuh"
 
@@ -162,11 +163,8 @@ struct AttentionLaunch {
 
   template <int kHeadDim, int kQueryBlocks>
   void start(Stream stream) const {
-    const auto kernel = attention_kernel<kHeadDim, kQueryBlocks>;
-    cudaFuncAttributes compiled;
-    check(cudaFuncGetAttributes(&compiled, reinterpret_cast<const void*>(kernel)), "loading a kernel");
-    launch(kernel, queries.heads * ceil_div(queries.blocks, kQueryBlocks), kThreads, stream, problem,
-           smem_bytes(kHeadDim, kQueryBlocks, 10 * compiled.ptxVersion));
+    launch_mma(attention_kernel<kHeadDim, kQueryBlocks>, queries.heads * ceil_div(queries.blocks, kQueryBlocks),
+               kThreads, stream, problem, [](int arch) { return smem_bytes(kHeadDim, kQueryBlocks, arch); });
   }
 
   void operator()(Stream stream) const {

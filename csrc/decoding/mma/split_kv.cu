@@ -1,4 +1,5 @@
 // Split-KV attention on mma.sync. A block has the query rows of one KV head. Warps without rows only load.
+#include "binding/launch_mma.cuh"
 #include "core/reduce.cuh"
 #include "core/scheduling.cuh"
 #include "decoding/mma/loaders.cuh"
@@ -158,7 +159,7 @@ struct Launch {
     const auto kernel = problem.cache_dtype == DType::kInt8      ? split_kv_kernel<BFloat16, Int8Loader>
                         : problem.cache_dtype == DType::kFloat16 ? for_floats<Float16>()
                                                                  : for_floats<BFloat16>();
-    launch(kernel, problem.blocks(), kThreads, stream, problem);
+    launch_mma(kernel, problem.blocks(), kThreads, stream, problem);
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "binding/launch_mma.cuh"
 #include "core/cp_async.cuh"
 #include "core/integer.h"
 #include "core/mma.cuh"
@@ -158,9 +159,9 @@ struct GemvLaunch {
     const int64_t blocks = ceil_div(epilogue.n, kTileN);
     const int64_t wanted = kTargetWarps / blocks / kMinWarps * kMinWarps;
     const auto warps = static_cast<int>(std::clamp<int64_t>(wanted, kMinWarps, kMaxWarps<kFragsM>));
-    launch(gemv_kernel<Weight, kFragsM>, blocks, warps * kWarpSize, stream,
-           {static_cast<const uint8_t*>(a.data), stride_bytes(a), vecs, weight, epilogue},
-           warps * sizeof(WarpPartial<typename Weight::Acc, kFragsM>));
+    launch_mma(gemv_kernel<Weight, kFragsM>, blocks, warps * kWarpSize, stream,
+               {static_cast<const uint8_t*>(a.data), stride_bytes(a), vecs, weight, epilogue},
+               warps * int{sizeof(WarpPartial<typename Weight::Acc, kFragsM>)});
   }
 };
 

@@ -3,7 +3,7 @@
 namespace ck::gemm {
 namespace {
 
-const Binding kBinding("int4_gemm_mma", integer_gemm<Int4, LargeTile, SmallTile>);
+const Binding kBinding("int4_gemm_mma", integer_gemm<Int4, LargestTile, LargeTile, SmallTile>);
 
 }  // namespace
 }  // namespace ck::gemm

@@ -3,7 +3,8 @@
 namespace ck::gemm {
 namespace {
 
-const Binding kBinding("int8_gemm_mma", integer_gemm<int8_t, LargeTile, MediumTile, SmallTile, SmallestTile>);
+const Binding kBinding("int8_gemm_mma",
+                       integer_gemm<int8_t, LargestTile, LargeTile, MediumTile, SmallTile, SmallestTile>);
 
 }  // namespace
 }  // namespace ck::gemm

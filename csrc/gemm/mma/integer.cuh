@@ -1,6 +1,8 @@
 // INT8 and INT4 GEMM, with an exact int32 accumulator.
 #pragma once
 
+#include <tuple>
+
 #include "gemm/arguments.h"
 #include "gemm/mma/mainloop.cuh"
 
@@ -51,40 +53,52 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocksPerSm)
   gemm_tile(params.operands, params.epilogue, params.operands.scheduler[blockIdx.x], warp_mma);
 }
 
+template <class Element>
+constexpr Plan kIntegerPlan = {"mma", std::is_same_v<Element, Int4> ? "int4_gemm_mma" : "int8_gemm_mma"};
+
+template <class Tile>
+Operands<Tile> plain_operands(const View& a, const View& weight) {
+  return {Operand::plain(a), Operand::plain(weight), static_cast<int>(a.columns()),
+          schedule_tiles<Tile>(a.rows(), weight.rows(), a.columns())};
+}
+
 template <class Element, class Tile>
 struct IntegerLaunch {
   View a, weight;
   Epilogue epilogue;
 
-  Plan plan() const { return {"mma", std::is_same_v<Element, Int4> ? "int4_gemm_mma" : "int8_gemm_mma"}; }
+  Plan plan() const { return kIntegerPlan<Element>; }
 
   void operator()(Stream stream) const {
-    const Operands<Tile> operands{
-        Operand::plain(a), Operand::plain(weight), static_cast<int>(a.columns()), {a.rows(), weight.rows()}};
-    launch(integer_kernel<Element, Tile>, operands.scheduler.count(), Tile::kThreads, stream, {operands, epilogue},
-           kSmemBytes<Tile, IntegerMma<Element, Tile>>);
+    const Operands<Tile> operands = plain_operands<Tile>(a, weight);
+    launch_tiles<Tile, IntegerMma<Element, Tile>>(integer_kernel<Element, Tile>, operands.scheduler.count(), stream,
+                                                  {operands, epilogue});
   }
 };
 
-// Reads a, weight, the tile and the epilogue.
-template <class Element, class... Tiles>
-void integer_gemm(Call& call) {
+template <class Element>
+std::pair<View, View> read_integer_operands(Call& call) {
   const Tensor a = as_operand(call.tensor("a").dtype_is(DType::kInt8));
   require_no_overflow(a, a.columns() * (std::is_same_v<Element, Int4> ? 2 : 1));
   const Tensor given = call.tensor("weight").dtype_is(DType::kInt8), weight = as_operand(given);
   given.shape_is({weight.rows(), a.columns()});
+  return {a, weight};
+}
+
+// Reads a, weight, the tile and the epilogue.
+template <class Element, class... Tiles>
+void integer_gemm(Call& call) {
+  View a, weight;
+  std::tie(a, weight) = read_integer_operands<Element>(call);
   dispatch_tile<Tiles...>(call, [&](auto tile) {
     call.run(IntegerLaunch<Element, decltype(tile)>{a, weight, read_epilogue(call, a.rows(), weight.rows(), true)});
   });
 }
 
+using LargestTile = Tile<128, 256, 2, 4, 64, 4>;
 using LargeTile = Tile<128, 128, 2, 2, 64, 3, 2>;
-using MediumTile = Tile<64, 128, 2, 4, 128, 4>;  // too large for Turing
-using SmallTile = Tile<64, 64, 2, 2, 128, 4, 2>;
+using MediumTile = Tile<64, 128, 2, 4, 128, 4>;
+using SmallTile = Tile<64, 64, 2, 2, 128, 3, 2>;
 using SmallestTile = Tile<32, 32, 2, 1, 128, 6, 2>;
-
-template <class... Tiles>
-constexpr bool kFitOnTuring = ((kSmemBytes<Tiles, IntegerMma<int8_t, Tiles>> <= kTuringSmemBytes) && ...);
-static_assert(kFitOnTuring<LargeTile, SmallTile, SmallestTile>);
 
 }  // namespace ck::gemm

@@ -2,6 +2,9 @@
 // pipeline in shared memory, and from there into registers one K step ahead of their mma.
 #pragma once
 
+#include <cmath>
+
+#include "binding/launch_mma.cuh"
 #include "core/cp_async.cuh"
 #include "core/mma.cuh"
 #include "core/view.h"
@@ -14,7 +17,10 @@ constexpr bool kHasCpAsync = CK_CUDA_ARCH >= 800;
 
 template <int kM_, int kN_, int kWarpsM, int kWarpsN, int kKBytes_, int kStages_, int kMinBlocksPerSm_ = 1>
 struct Tile {
-  static constexpr int kM = kM_, kN = kN_, kKBytes = kKBytes_, kStages = kStages_;
+  // Turing stages its copies in registers, one stage ahead, so it would gain nothing from a third.
+  static constexpr int stages_on(int arch) { return arch == kTuring ? 2 : kStages_; }
+
+  static constexpr int kM = kM_, kN = kN_, kKBytes = kKBytes_, kStages = stages_on(CK_CUDA_ARCH);
   static constexpr int kThreads = kWarpsM * kWarpsN * kWarpSize, kMinBlocksPerSm = kMinBlocksPerSm_;
   static constexpr int kFragsM = kM / kWarpsM / 16, kFragsN = kN / kWarpsN / 8;
   static constexpr int kKSteps = kKBytes / kKStepBytes, kChunksInRow = kKBytes / kChunkBytes;
@@ -94,7 +100,7 @@ class OperandLoader {
 
  private:
   static constexpr int kRowsPerPass = Tile::kThreads / Tile::kChunksInRow, kChunks = kRows / kRowsPerPass;
-  static_assert(kRowsPerPass % 8 == 0 && kRows % kRowsPerPass == 0 && kPackedTileRows % kRows == 0);
+  static_assert(kRowsPerPass % 8 == 0 && kRows % kRowsPerPass == 0);
 
   const uint8_t* source_;
   uint32_t pass_stride_, stage_stride_, target_;
@@ -158,7 +164,12 @@ struct Fragments {
 };
 
 template <class Tile, class WarpMma>
-constexpr int kSmemBytes = Tile::kStages * (Tile::kOperandBytes + WarpMma::kExtraStageBytes);
+constexpr int smem_bytes_on(int arch) {
+  return Tile::stages_on(arch) * (Tile::kOperandBytes + WarpMma::kExtraStageBytes);
+}
+
+template <class Tile, class WarpMma>
+constexpr int kSmemBytes = smem_bytes_on<Tile, WarpMma>(CK_CUDA_ARCH);
 
 // WarpMma keeps the accumulator, and may have kExtraStageBytes of its own at the end of each stage. It has:
 //   issue(extra): issues the copy of those for the next stage
@@ -225,6 +236,25 @@ CK_DEVICE void gemm_tile(const Operands<Tile>& operands, const Epilogue& epilogu
   warp_mma.finalize(tile);
   __syncthreads();
   warp_epilogue(epilogue, epilogue_smem, tile, Tile::warp_coord(), warp_mma.acc);
+}
+
+// A band of rows stays in L2 while the weight streams past it, if it is a small part of that cache. Where it cannot,
+// the tiles in progress read the least from DRAM as a square.
+template <class Tile>
+TileScheduler<Tile::kM, Tile::kN> schedule_tiles(int64_t m, int64_t n, int64_t k_bytes) {
+  const Gpu gpu = current_gpu();
+  const auto square =
+      static_cast<int64_t>(std::sqrt(gpu.multiprocessors * Tile::kMinBlocksPerSm * Tile::kM * Tile::kN));
+  return {m, n, std::max(square, gpu.l2_bytes / 4 / k_bytes)};
+}
+
+template <class Tile, class WarpMma, class Params>
+void launch_tiles(void (*kernel)(Params), int64_t blocks, Stream stream, Params params) {
+  // A lone block of four warps leaves the tensor cores idle at each of its barriers.
+  constexpr int kWanted = std::max(Tile::kMinBlocksPerSm, Tile::kThreads < 8 * kWarpSize ? 2 : 1);
+  static_assert(blocks_per_sm(kTuring, Tile::kThreads, smem_bytes_on<Tile, WarpMma>(kTuring)) >= kWanted);
+  static_assert(blocks_per_sm(kRtx, Tile::kThreads, smem_bytes_on<Tile, WarpMma>(kRtx)) >= kWanted);
+  launch_mma(kernel, blocks, Tile::kThreads, stream, params, smem_bytes_on<Tile, WarpMma>);
 }
 
 }  // namespace ck::gemm

@@ -16,7 +16,7 @@ struct Arguments {
 
 template <class Element, class T>
 struct Launch {
-  using Tile = gemm::Tile<128, 64, 2, 2, 64, 4, 2>;
+  using Tile = gemm::Tile<128, 64, 2, 2, 64, 3, 2>;
 
   Arguments given;
   Epilogue epilogue;
@@ -24,10 +24,11 @@ struct Launch {
   Plan plan() const { return {"mma", "svdquant_gemm_mma"}; }
 
   void operator()(Stream stream) const {
-    const Operands<Tile> operands{given.a, given.weight, given.k_bytes, {given.a.rows, given.weight.rows}};
-    launch(svdquant_kernel<Element, T, Tile>, operands.scheduler.count(), Tile::kThreads, stream,
-           {operands, given.a_scales, given.weight_scales, given.low_rank, given.up, given.rank, epilogue},
-           kSmemBytes<Tile, SvdquantMma<Element, T, Tile>>);
+    const Operands<Tile> operands{given.a, given.weight, given.k_bytes,
+                                  schedule_tiles<Tile>(given.a.rows, given.weight.rows, given.k_bytes)};
+    launch_tiles<Tile, SvdquantMma<Element, T, Tile>>(
+        svdquant_kernel<Element, T, Tile>, operands.scheduler.count(), stream,
+        {operands, given.a_scales, given.weight_scales, given.low_rank, given.up, given.rank, epilogue});
   }
 };
 

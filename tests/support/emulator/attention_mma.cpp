@@ -1,8 +1,6 @@
 // INT8 attention of the tier `mma`, with what it needs of CUDA.
 #include "core/mma.cuh"
 
-using cudaFuncAttributes = hipFuncAttributes;
-#define cudaFuncGetAttributes hipFuncGetAttributes
 #define __cvta_shared_to_generic(address) static_cast<void*>(shared_pointer(address))
 #define __ldg(pointer) (*(pointer))
 #define __int_as_float __uint_as_float

@@ -1,6 +1,7 @@
 // Neighborhood attention in 16 bits on mma.sync. A block has a tile of queries, and loops over its halo in KV tiles.
 #include "attention/neighborhood/windows.cuh"
 #include "binding/contiguous.cuh"
+#include "binding/launch_mma.cuh"
 #include "core/flash_attention.cuh"
 #include "core/scheduling.cuh"
 
@@ -220,7 +221,7 @@ struct Launch {
     const auto kernel = params.head_dim > 64   ? attention_kernel<T, 128>
                         : params.head_dim > 32 ? attention_kernel<T, 64>
                                                : attention_kernel<T, 32>;
-    launch(kernel, batch * params.windows.tile_count() * params.heads.divisor, kThreads, stream, params);
+    launch_mma(kernel, batch * params.windows.tile_count() * params.heads.divisor, kThreads, stream, params);
   }
   void operator()(Stream stream) const { dtype == DType::kFloat16 ? start<Float16>(stream) : start<BFloat16>(stream); }
 };
