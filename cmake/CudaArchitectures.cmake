@@ -45,7 +45,7 @@ function(ck_cuda_architectures result)
   endif()
   execute_process(COMMAND "${CK_NVCC}" --list-gpu-arch OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCHALL "[0-9]+" buildable "${listing}")
-  list(FILTER buildable EXCLUDE REGEX "^[56].$")  # the kernels need Volta
+  list(FILTER buildable EXCLUDE REGEX "^(5.|60)$")  # the kernels need dp4a
   list(SORT buildable COMPARE NATURAL)
 
   ck_split("${COMFY_CUDA_ARCHS}" wanted)

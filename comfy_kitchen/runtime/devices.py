@@ -14,7 +14,7 @@ from comfy_kitchen.runtime.selector import selection
 from comfy_kitchen.runtime.variants import build_remedy
 
 # Turing cards without tensor cores.
-_LESSER_TURING = re.compile(r"GTX 16|\bMX\d|\bT(400|500|550|600|1000|1200|2000)\b")
+_LESSER_TURING = re.compile(r"GTX 16|CMP 30HX|\bMX\d|\bT(400|500|550|600|1000|1200|2000)\b")
 
 
 class DeviceInfo(NamedTuple):
@@ -79,6 +79,16 @@ def describe_amd(gfx: str, capability: tuple[int, int], multiprocessors: int) ->
     )
 
 
+def _remedy_for_card(index: int) -> str:
+    if selection.torch_build.platform == "cuda":
+        found = torch.cuda.get_device_properties(index)
+        if (found.major, found.minor) < (6, 1):
+            return "The kernels need sm_61 (GTX 10) or later."
+        if (found.major, found.minor) < (7, 5) and selection.torch_build.variant != "cu12":
+            return "CUDA 13 starts at sm_75: install a torch for CUDA 12.6, and then the cu12 variant."
+    return build_remedy(selection.torch_build)
+
+
 @functools.cache
 def unsupported_reason(index: int) -> str | None:
     """Why the loaded variant cannot run on a GPU. The driver is asked, so a wrong guess cannot reach a launch."""
@@ -92,7 +102,7 @@ def unsupported_reason(index: int) -> str | None:
         architectures = ", ".join(selection.chosen.architectures)
         reason = f"{selection.chosen.package}, built for {architectures}, cannot run on GPU {index} ({error})"
         old_driver = "driver version is insufficient" in str(error)
-        cure = "Update the GPU driver." if old_driver else build_remedy(selection.torch_build)
+        cure = "Update the GPU driver." if old_driver else _remedy_for_card(index)
         warn(f"{reason}, so ops run there as plain PyTorch. {cure}")
         return reason
     return None

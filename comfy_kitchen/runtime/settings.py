@@ -73,8 +73,8 @@ ARCH: Setting[int | None] = Setting(
     "COMFY_KITCHEN_ARCH",
     "Choose kernels as on this NVIDIA architecture. By default, the GPU's own.",
     None,
-    "an architecture from 70 on, such as 86",
-    _digits_of(r"(?:sm_?|compute_)?([7-9]|1\d)\.?(\d)[af]?"),
+    "an architecture from 61 on, such as 86",
+    _digits_of(r"(?:sm_?|compute_)?(6(?!\.?0)|[7-9]|1\d)\.?(\d)[af]?"),
 )
 SELF_CHECK: Setting[bool | None] = Setting(
     "COMFY_KITCHEN_SELF_CHECK",

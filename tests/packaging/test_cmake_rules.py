@@ -206,7 +206,7 @@ def test_missing_or_foreign_python_headers(folder, toolchain, tmp_path):
     ("variant", "typed", "message"),
     [
         ("cu13", "70;86", "CUDA 13.0 cannot build '70'"),
-        ("cu12", "6.1", "CUDA 12.9 cannot build '6.1'"),
+        ("cu12", "6.0", "CUDA 12.9 cannot build '6.0'"),
         ("cu12", "86a", "cannot build '86a'"),
         ("cu13", "ampere", "'ampere' is not an architecture"),
         ("rocm", "gfx9999", "cannot build 'gfx9999'"),

@@ -15,6 +15,7 @@ from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.kernel_table import Kernel, KernelTable
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.selector import selection
+from comfy_kitchen.runtime.variants import TorchBuild
 
 H100 = "NVIDIA H100", 90, 90, True
 
@@ -34,6 +35,11 @@ H100 = "NVIDIA H100", 90, 90, True
         (("Tesla T4", 75, 75, True), "", "mma", (7, 5)),
         (("NVIDIA GeForce GTX 1660 Ti", 75, 75, True), "", "simt", (7, 5)),
         (("NVIDIA T1000 8GB", 75, 75, True), "", "simt", (7, 5)),
+        (("NVIDIA CMP 30HX", 75, 75, True), "", "simt", (7, 5)),
+        (("NVIDIA CMP 40HX", 75, 75, True), "", "mma", (7, 5)),
+        (("NVIDIA GeForce GTX 1080", 61, 61, True), "", "simt", (6, 1)),
+        (("Orin", 87, 87, True), "", "mma", (8, 7)),
+        (H100, "6.1", "simt", (6, 1)),
         (("A future card", 130, 120, True), "", "mma", (13, 0)),
         (("Tesla V100", 70, 70, True), "", "simt", (7, 0)),
     ],
@@ -138,7 +144,7 @@ def test_the_driver_tells_which_code_runs():
     device = torch.device("cuda", 0)
     if torch.version.cuda:
         major, minor = torch.cuda.get_device_capability(device)
-        assert 70 <= devices.device_info(device).compiled <= 10 * major + minor
+        assert 61 <= devices.device_info(device).compiled <= 10 * major + minor
         with as_card(70):
             assert devices.device_info(device).tier == "simt"
 
@@ -159,7 +165,7 @@ def mixed_machine(monkeypatch):
     monkeypatch.delenv("COMFY_KITCHEN_ARCH", raising=False)
     monkeypatch.setattr(torch.version, "hip", None)
     for name, function in {
-        "get_device_properties": lambda device: found[device.index],
+        "get_device_properties": lambda device: found[getattr(device, "index", device)],
         "is_available": lambda: True,
         "device_count": lambda: 3,
         "current_device": lambda: 0,
@@ -188,13 +194,38 @@ def test_each_gpu_of_a_machine_has_its_own_facts_and_plans(mixed_machine, regist
     assert answers == [True, False, True, False]
 
 
+@pytest.mark.parametrize(
+    ("cuda", "capability", "advice"),
+    [
+        ("13.0", (6, 1), "a torch for CUDA 12.6, and then the cu12 variant"),
+        ("13.0", (7, 0), "a torch for CUDA 12.6, and then the cu12 variant"),
+        ("13.0", (8, 7), "To build the cu13 kernels"),
+        ("12.6", (6, 1), "To build the cu12 kernels"),
+        ("12.6", (6, 0), "need sm_61"),
+    ],
+)
+def test_a_card_outside_the_build_gets_advice_that_can_work(mixed_machine, monkeypatch, cuda, capability, advice):
+    mixed_machine[2].major, mixed_machine[2].minor = capability
+    monkeypatch.setattr(selection, "torch_build", TorchBuild("cuda", cuda))
+    with pytest.warns(RuntimeWarning, match=advice):
+        assert devices.unsupported_reason(2)
+
+
 def test_choices_are_remembered_for_each_device():
     keys = [OPS["adaln"]._key(None, (x,)) for x in (torch.empty(4), torch.empty(4, device="meta"), torch.empty(4))]
     assert keys[0] == keys[2] != keys[1]
 
 
 @pytest.mark.parametrize(
-    ("name", "is_cdna"), [("gfx942:sramecc+:xnack-", True), ("gfx1030", False), ("gfx1201", False), ("gfx906", False)]
+    ("name", "is_cdna"),
+    [
+        ("gfx942:sramecc+:xnack-", True),
+        ("gfx90a", True),
+        ("gfx950", True),
+        ("gfx1030", False),
+        ("gfx1201", False),
+        ("gfx906", False),
+    ],
 )
 def test_only_amds_large_cards_leave_int8_matmuls_to_torch(mixed_machine, monkeypatch, name, is_cdna):
     monkeypatch.setattr(torch.version, "hip", "7.0")

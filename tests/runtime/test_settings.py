@@ -20,7 +20,7 @@ MEANT = [
     *((setting, typed, setting.default) for setting in SETTINGS for typed in ("", "Auto")),
 ]
 MEANINGLESS = [
-    *((ARCH, typed) for typed in ("ampere", "61", "8", "86;89")),
+    *((ARCH, typed) for typed in ("ampere", "60", "6.0", "8", "86;89")),
     *((SCRATCH_MB, typed) for typed in ("0", "-1", "1.5", "2 GB", "lots")),
     (SELF_CHECK, "maybe"),
     (VARIANT, "cuda"),

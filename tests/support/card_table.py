@@ -27,7 +27,7 @@ def nvidia(name, arch):
 
 def columns():
     return {
-        "V100": nvidia("", 70),
+        "GTX 10, V100": nvidia("", 70),
         "GTX 16": nvidia("GTX 1660", 75),
         "RTX 20": nvidia("", 75),
         "A100": nvidia("", 80),

@@ -14,11 +14,12 @@
 #define CK_WMMA 0
 #endif
 
-#define CK_HAS_AMD_DOT 0
+// RDNA3 and RDNA4 have sudot4 in place of sdot4.
 #if defined(__AMDGCN__)
-#if __has_builtin(__builtin_amdgcn_sdot4) && __has_builtin(__builtin_amdgcn_udot4)
-#undef CK_HAS_AMD_DOT
-#define CK_HAS_AMD_DOT 1
+#if __has_builtin(__builtin_amdgcn_sudot4)
+#define CK_AMD_SDOT4(a, b, acc) __builtin_amdgcn_sudot4(true, a, true, b, acc, false)
+#elif __has_builtin(__builtin_amdgcn_sdot4)
+#define CK_AMD_SDOT4(a, b, acc) __builtin_amdgcn_sdot4(a, b, acc, false)
 #endif
 #endif
 
@@ -35,8 +36,8 @@ CK_DEVICE int32_t dp4a(uint32_t a, uint32_t b, int32_t acc) {
 #if !defined(CK_HIP)
   using Word = std::conditional_t<std::is_signed_v<Byte>, int32_t, uint32_t>;
   return __dp4a(static_cast<Word>(a), static_cast<Word>(b), static_cast<Word>(acc));
-#elif CK_HAS_AMD_DOT
-  return std::is_signed_v<Byte> ? __builtin_amdgcn_sdot4(a, b, acc, false) : __builtin_amdgcn_udot4(a, b, acc, false);
+#elif defined(CK_AMD_SDOT4)
+  return std::is_signed_v<Byte> ? CK_AMD_SDOT4(a, b, acc) : __builtin_amdgcn_udot4(a, b, acc, false);
 #else
 #pragma unroll
   for (int bit = 0; bit < 32; bit += 8) acc += static_cast<Byte>(a >> bit) * static_cast<Byte>(b >> bit);
