@@ -143,6 +143,7 @@ struct ScanParams {
 template <class T>
 __global__ void __launch_bounds__(kThreads) scan_mask_kernel(const ScanParams params) {
   constexpr int kColumns = 32 * kBlockSize, kVectors = kColumns / kVec, kParts = kThreads / kVectors;
+  constexpr int kUnroll = CK_CUDA_ARCH == 610 ? 1 : 4;  // more would spill there
   __shared__ RowRange ranges[kBlockSize];
   __shared__ __align__(8) uint8_t left[kParts][kVectors];
   const Mask& mask = params.mask;
@@ -165,7 +166,7 @@ __global__ void __launch_bounds__(kThreads) scan_mask_kernel(const ScanParams pa
     const int first = word * kColumns, vector = threadIdx.x % kVectors, part = threadIdx.x / kVectors;
     uint32_t bits = 0;
     if (const int column = first + vector * kVec; column < mask.columns) {
-#pragma unroll 4
+#pragma unroll kUnroll
       for (int row = part; row < rows; row += kParts)
         bits |= ranges[row].leaves(mask.load<T>(offset + row * mask.row_stride, column));
     }

@@ -122,8 +122,10 @@ struct MeansParams {
   const float* weights;  // (heads, blocks, 64), for weighted sums in place of the means. May be null.
 };
 
+// Without a bound on the blocks, ptxas spills for Pascal.
 template <class T, int kHeadDim>
-__global__ void __launch_bounds__(kQuantizeThreads / 2) block_means_kernel(const MeansParams params) {
+__global__ void __launch_bounds__(kQuantizeThreads / 2, CK_CUDA_ARCH == 610 ? 1 : 0)
+    block_means_kernel(const MeansParams params) {
   const BlockCoord coord(params.grid, params.grid.x, blockIdx.x);
   BlockColumns<T, kHeadDim, kQuantizeThreads / 2>(coord).store_means(
       params.means + coord.index * kHeadDim, params.weights ? params.weights + coord.index * kBlockSize : nullptr);
