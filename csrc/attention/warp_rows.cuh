@@ -47,36 +47,44 @@ class WarpRows {
     });
   }
 
-  // Scales and masks the accumulators of QK^T, which `shifted` holds for each of some steps.
+  // Whether some steps can take `scale_scores`, for this query block and later ones. Else they need `mask_scores`.
   template <int kSteps, int kBlocks>
-  CK_DEVICE void shift_scores(const Problem& problem, const KeyBlockInfo (&infos)[kSteps][kBlocks],
-                              ShiftedScores<kBlocks> (&shifted)[kSteps]) {
-    float scales[kSteps][kBlocks][2];
-    bool is_unmasked = true;
+  CK_DEVICE bool is_unmasked(const Problem& problem, const KeyBlockInfo (&infos)[kSteps][kBlocks]) const {
+    bool all = true;
 #pragma unroll
     for (int i = 0; i < kSteps * kBlocks; ++i) {
       const KeyBlockInfo& info = infos[i / kBlocks][i % kBlocks];
-#pragma unroll
-      for (int half = 0; half < 2; ++half)
-        softmax.propagate_nan(half, scales[i / kBlocks][i % kBlocks][half] = scales_[half] * info.scale);
-      is_unmasked &= info.length == kBlockSize && !has_bias(problem, info) &&
-                     (!kMayBeDense || info.first_column < problem.first_causal_key(block_));
+      all &= info.length == kBlockSize && !has_bias(problem, info) &&
+             (!kMayBeDense || info.first_column < problem.first_causal_key(block_));
     }
-    if (is_unmasked) {
+    return all;
+  }
+
+  // `shifted` holds the accumulator of QK^T for each step.
+  template <int kSteps, int kBlocks>
+  CK_DEVICE void scale_scores(const KeyBlockInfo (&infos)[kSteps][kBlocks], ShiftedScores<kBlocks> (&shifted)[kSteps]) {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) shifted[step].scale(scales[step]);
-      return;
+    for (int step = 0; step < kSteps; ++step) {
+      float scales[kBlocks][2];
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) take_scales(infos[step][block], scales[block]);
+      shifted[step].scale(scales);
     }
+  }
+
+  template <int kSteps, int kBlocks>
+  CK_DEVICE void mask_scores(const Problem& problem, const KeyBlockInfo (&infos)[kSteps][kBlocks],
+                             ShiftedScores<kBlocks> (&shifted)[kSteps]) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        mask(problem, infos[step][block], scales[step][block], shifted[step], block);
+      for (int block = 0; block < kBlocks; ++block) mask(problem, infos[step][block], shifted[step], block);
       shifted[step].shift();
     }
   }
 
   CK_DEVICE void epilogue(const Problem& problem) {
+    head_ = opaque(head_), block_ = opaque(block_);
     const float2 tail = problem.tail_of(index(problem));
     const auto output_scales_of = [&](int half) {
       return OutputScales::of(softmax.row_max(half), softmax.row_sum(half), softmax.kUnit, tail);
@@ -150,9 +158,16 @@ class WarpRows {
     }
   }
 
+  // Of a block's scores, in the lane's two rows.
+  CK_DEVICE void take_scales(const KeyBlockInfo& info, float (&scales)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) softmax.propagate_nan(half, scales[half] = scales_[half] * info.scale);
+  }
+
   template <int kBlocks>
-  CK_DEVICE void mask(const Problem& problem, const KeyBlockInfo& info, const float (&scales)[2],
-                      ShiftedScores<kBlocks>& shifted, int block) const {
+  CK_DEVICE void mask(const Problem& problem, const KeyBlockInfo& info, ShiftedScores<kBlocks>& shifted, int block) {
+    float scales[2];
+    take_scales(info, scales);
     const auto length_of = [&](int half) {
       if (!kMayBeDense) return info.length - column(0, 0);
       return problem.visible_keys(opaque(block_), row(half), info.first_column, info.length) - column(0, 0);

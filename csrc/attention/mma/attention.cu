@@ -12,27 +12,30 @@ namespace {
 
 constexpr int kThreads = 4 * kWarpSize;
 
-// Turing has no cp.async, so a second pipeline stage would only cost occupancy.
-constexpr int stages_on(int arch) { return arch >= 800 ? 2 : 1; }
+// Two query blocks fill the registers at two thread blocks per SM, and have room for a second stage. One query block
+// gains more from a third thread block, and loads V and the next K each during half a step. Turing has no cp.async.
+__host__ __device__ constexpr bool is_async_on(int arch) { return arch >= 800; }
+__host__ __device__ constexpr int stages_on(int arch, int q) { return is_async_on(arch) && q > 1 ? 2 : 1; }
 constexpr int smem_bytes(int head_dim, int q, int arch) {
-  return (q + 2 * stages_on(arch)) * kBlockSize * head_dim + 2 * sizeof(KeyBlockMeta) +
-         (q == 1 ? sizeof(KvBlockList) : 0);
+  return (q + 2 * stages_on(arch, q)) * kBlockSize * head_dim + (q == 1 ? sizeof(KvBlockList) : 0);
 }
 static_assert(smem_bytes(256, 1, 750) <= kTuringSmemBytes && smem_bytes(256, 1, 800) <= kRtxSmemBytes);
+static_assert(blocks_per_sm(kTuring, kThreads, smem_bytes(128, 2, kTuring)) >= 2 &&
+              blocks_per_sm(kRtx, kThreads, smem_bytes(128, 2, kRtx)) >= 2 &&
+              blocks_per_sm(kRtx, kThreads, smem_bytes(128, 1, kRtx)) >= 3);
 
-constexpr int kStages = stages_on(CK_CUDA_ARCH);
+constexpr bool kIsAsync = is_async_on(CK_CUDA_ARCH);
 
 template <int kBytes>
 CK_DEVICE void copy_bytes(uint32_t target, const void* source) {
-  const int q = threadIdx.x * kChunkBytes;
-  const auto* const chunks = static_cast<const uint8_t*>(source) + q;
+  const int own = opaque(threadIdx.x) * kChunkBytes;
+  const auto* const chunks = static_cast<const uint8_t*>(source) + own;
 #pragma unroll
   for (int pass = 0; pass < kBytes; pass += kThreads * kChunkBytes) {
-    if (pass + kThreads * kChunkBytes > kBytes && q + pass >= kBytes) break;
-    if constexpr (kStages > 1) {
-      cp_async(target + q + pass, chunks + pass);
+    if constexpr (kIsAsync) {
+      cp_async(target + own + pass, chunks + pass);
     } else {
-      *static_cast<uint4*>(__cvta_shared_to_generic(target + q + pass)) =
+      *static_cast<uint4*>(__cvta_shared_to_generic(target + own + pass)) =
           __ldg(reinterpret_cast<const uint4*>(chunks + pass));
     }
   }
@@ -62,18 +65,18 @@ CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks][1], uint32_t qu
   }
 }
 
-template <int kHeadDim, int kQueryBlocks>
-CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kQueryBlocks == 1> (&rows)[kQueryBlocks],
-                       const Probs<1> (&probs)[kQueryBlocks], const StepWeights (&weights)[kQueryBlocks],
-                       uint32_t values) {
+template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
+CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kTakesBias> (&rows)[kQueryBlocks], const Probs<1> (&probs)[kQueryBlocks],
+                       const StepWeights (&weights)[kQueryBlocks], uint32_t values) {
   // Chosen so that ptxas of both CUDA 12.9 and 13.0 spills nothing.
-  constexpr int kPause = kQueryBlocks == 1 || CK_CUDA_ARCH < 1000 ? kHeadDim / 16 : 3;
+  constexpr int kPause = kQueryBlocks > 1 && (CK_CUDA_ARCH < 800 || CK_CUDA_ARCH >= 1000) ? 4 : kHeadDim / 16;
   values += weights[kQueryBlocks - 1].zero;
 #pragma unroll
   for (int tile = 0; tile < kHeadDim / 8; ++tile) {
     uint32_t b[4];
     if (tile % 4 == 0) limit_hoisting();
-    if (kHeadDim * kQueryBlocks == 256 && tile == kPause) limit_reordering(weights[0].zero);
+    if (kHeadDim >= (kTakesBias ? 256 : 128) && tile > 0 && tile % kPause == 0)
+      limit_reordering(kQueryBlocks > 1 ? warp_any(weights[0].zero) : weights[0].zero);
     ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) {
@@ -85,69 +88,85 @@ CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kQueryBlocks == 1> (&rows)[kQueryBlock
   }
 }
 
-// RTX cards lack the shared memory for three thread blocks per SM at head_dim 128.
-template <int kHeadDim, int kQueryBlocks>
-constexpr int kMinBlocksPerSm = kQueryBlocks == 1 && kHeadDim == 64 ? 3 : 1;
+// As many as the registers allow. Turing's shared memory allows no more than two at head_dim 128.
+template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
+constexpr int kMinBlocksPerSm = kQueryBlocks == 1 && kHeadDim <= (kIsAsync && !kTakesBias ? 128 : 64) ? 3 : 1;
 
-template <int kHeadDim, int kQueryBlocks>
-__global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBlocks>)
+template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
+__global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBlocks, kTakesBias>)
     attention_kernel(const __grid_constant__ Problem problem) {
-  constexpr int kBytes = kBlockBytes<kHeadDim>;
+  constexpr int kBytes = kBlockBytes<kHeadDim>, kStages = stages_on(CK_CUDA_ARCH, kQueryBlocks);
   constexpr bool kIsDense = kQueryBlocks > 1;
   extern __shared__ __align__(128) uint8_t shared[];
-  auto* const staged_meta = reinterpret_cast<KeyBlockMeta*>(shared + (kQueryBlocks + 2 * kStages) * kBytes);
-  auto& block_list = *reinterpret_cast<KvBlockList*>(staged_meta + 2);
+  auto& block_list = *reinterpret_cast<KvBlockList*>(shared + (kQueryBlocks + 2 * kStages) * kBytes);
   const int per_head = (problem.queries.count + kQueryBlocks - 1) / kQueryBlocks;
   const int head = blockIdx.x / per_head,
             first = problem.in_launch_order(blockIdx.x % per_head, per_head) * kQueryBlocks;
   const int reached = problem.key_blocks_reached(head, first + kQueryBlocks - 1);
-  const int selected = kIsDense ? reached : min(reached, block_list.build(problem, head, first, 0));
+  // The shuffle tells the compiler that the loop is warp-uniform.
+  const int selected = shuffle_idx(kIsDense ? reached : min(reached, block_list.build(problem, head, first, 0)), 0);
   const int kv_count = selected + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);
   const auto stage_of = [&](uint32_t kv_index) {
     return smem_address(shared) + (kQueryBlocks + kv_index % kStages * 2) * kBytes;
   };
-  const auto issue_load = [&](uint32_t kv_index) {
+  const auto source_of = [&](uint32_t kv_index) {
+    return kIsDense ? KvBlockPointers<kHeadDim>::of(problem.keys, opaque(first_key_block + kv_index))
+                    : KvBlockPointers<kHeadDim>::of(kv_index >= selected ? problem.extra : problem.keys,
+                                                    block_list.at(kv_index));
+  };
+  const auto load_keys = [&](uint32_t kv_index) {
     if (!kIsDense && kv_index > 0 && kv_index % KvBlockList::kWindow == 0)
       block_list.build(problem, head, first, kv_index);
-    const auto source = kIsDense ? KvBlockPointers<kHeadDim>::of(problem.keys, first_key_block + kv_index)
-                                 : KvBlockPointers<kHeadDim>::of(kv_index >= selected ? problem.extra : problem.keys,
-                                                                 block_list.at(kv_index));
-    copy_bytes<kBytes>(stage_of(kv_index), source.keys);
-    copy_bytes<kBytes>(stage_of(kv_index) + kBytes, source.values);
-    copy_bytes<sizeof(KeyBlockMeta)>(smem_address(&staged_meta[kv_index % kStages]), source.meta);
-    if constexpr (kStages > 1) cp_async_commit();
+    copy_bytes<kBytes>(stage_of(kv_index), source_of(kv_index).keys);
   };
-  if (kStages > 1 && kv_count > 0) issue_load(0);
-  WarpRows<kHeadDim, !kIsDense> rows[kQueryBlocks];
+  const auto load_values = [&](uint32_t kv_index) {
+    copy_bytes<kBytes>(stage_of(kv_index) + kBytes, source_of(kv_index).values);
+  };
+  const auto await_loads = [] {
+    if constexpr (kIsAsync) cp_async_commit(), cp_async_wait<0>();
+    __syncthreads();
+  };
+  if (kIsAsync && kv_count > 0) load_keys(0);
+  if (kStages > 1 && kv_count > 0) load_values(0);
+  WarpRows<kHeadDim, kTakesBias> rows[kQueryBlocks];
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q)
     rows[q].start(problem, head, min(first + q, problem.queries.count - 1), shared + q * kBytes);
 
 #pragma unroll 1
   for (int kv_index = 0; kv_index < kv_count; ++kv_index) {
+    await_loads();
     if constexpr (kStages > 1) {
-      cp_async_wait<0>();
-      __syncthreads();
-      if (kv_index + 1 < kv_count) issue_load(kv_index + 1);
+      if (kv_index + 1 < kv_count) load_keys(kv_index + 1), load_values(kv_index + 1);
+    } else if constexpr (kIsAsync) {
+      load_values(kv_index);
     } else {
-      __syncthreads();
-      issue_load(kv_index);
-      __syncthreads();
+      load_keys(kv_index), load_values(kv_index), await_loads();
     }
+    const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(*source_of(kv_index).meta, kv_index >= selected)}};
     ShiftedScores<1> shifted[kQueryBlocks][1];
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) shifted[q][0].reset();
     gemm_qk<kHeadDim>(shifted, smem_address(shared), stage_of(kv_index));
-    const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(staged_meta[kv_index % kStages], kv_index >= selected)}};
+    // One branch for all query blocks lets their chains of shuffles overlap.
+    if (!warp_any(!rows[0].is_unmasked(problem, infos))) {
+#pragma unroll
+      for (int q = 0; q < kQueryBlocks; ++q) rows[q].scale_scores(infos, shifted[q]);
+    } else {
+#pragma unroll
+      for (int q = 0; q < kQueryBlocks; ++q) rows[q].mask_scores(problem, infos, shifted[q]);
+    }
+    if constexpr (kIsAsync && kStages == 1) {
+      await_loads();
+      if (kv_index + 1 < kv_count) load_keys(kv_index + 1);
+    }
     Probs<1> probs[kQueryBlocks];
     StepWeights weights[kQueryBlocks];
 #pragma unroll
-    for (int q = 0; q < kQueryBlocks; ++q) {
-      rows[q].shift_scores(problem, infos, shifted[q]);
-      probs[q].compute(shifted[q][0]);
-      weights[q] = rows[q].softmax.weigh(probs[q]);
-    }
-    gemm_pv<kHeadDim, kQueryBlocks>(rows, probs, weights, stage_of(kv_index) + kBytes);
+    for (int q = 0; q < kQueryBlocks; ++q) probs[q].compute(shifted[q][0]);
+#pragma unroll
+    for (int q = 0; q < kQueryBlocks; ++q) weights[q] = rows[q].softmax.weigh(probs[q]);
+    gemm_pv(rows, probs, weights, stage_of(kv_index) + kBytes);
   }
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q) {
@@ -161,16 +180,21 @@ struct AttentionLaunch {
 
   Plan plan() const { return {"mma", "int8_attention_mma"}; }
 
-  template <int kHeadDim, int kQueryBlocks>
+  template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
   void start(Stream stream) const {
-    launch_mma(attention_kernel<kHeadDim, kQueryBlocks>, queries.heads * ceil_div(queries.blocks, kQueryBlocks),
-               kThreads, stream, problem, [](int arch) { return smem_bytes(kHeadDim, kQueryBlocks, arch); });
+    launch_mma(attention_kernel<kHeadDim, kQueryBlocks, kTakesBias>,
+               queries.heads * ceil_div(queries.blocks, kQueryBlocks), kThreads, stream, problem,
+               [](int arch) { return smem_bytes(kHeadDim, kQueryBlocks, arch); });
   }
 
   void operator()(Stream stream) const {
-    const bool two_query_blocks = problem.is_dense() && !problem.bias.data && queries.blocks > 1;
     dispatch_head_dim(queries.head_dim, [&](auto head_dim) {
-      two_query_blocks ? start<head_dim(), head_dim() == 256 ? 1 : 2>(stream) : start<head_dim(), 1>(stream);
+      if constexpr (head_dim() < 256) {
+        const bool has_bias = problem.bias.data || problem.extra_bias;
+        if (!has_bias && problem.is_dense()) return start<head_dim(), 2, false>(stream);
+        if (!has_bias) return start<head_dim(), 1, head_dim() != 128>(stream);
+      }
+      start<head_dim(), 1, true>(stream);
     });
   }
 };

@@ -104,6 +104,7 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
       if (const int kv_index = index * Loader::kBlocks + i; i == 0 || kv_index < loader.kv_count())
         infos[i / kBlocks][i % kBlocks] = KeyBlockInfo::of(stage.meta[i], loader.is_extra(kv_index));
     }
+    const bool is_unmasked = rows.is_unmasked(problem, infos);
     wgmma_wait<0>();
     fence_operand(scores);
     if (kBlocks > 1 && index == 0) rows.weigh_first_key_apart(problem, infos[0][0], scores[0], stage.values[0]);
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(Loader::kWarpgroups* kWarpgroupSize,
       for (int i = 0; i < 32 * kBlocks; ++i)
         shifted[step].scores[i / 4][i % 4] = scores[8 * kBlocks * step + i / 4][i % 4];
     }
-    rows.shift_scores(problem, infos, shifted);
+    is_unmasked ? rows.scale_scores(infos, shifted) : rows.mask_scores(problem, infos, shifted);
     Probs<kBlocks> probs[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) probs[step].compute(shifted[step]);
