@@ -18,6 +18,7 @@ class Case:
 
     expected: options that the PyTorch version gets instead, where the kernels may compute more exactly than asked.
     decode: turns results that need not agree into tensors that must.
+    known: the result, where the PyTorch version needs a package that the kernels do not.
     """
 
     op: str
@@ -27,6 +28,7 @@ class Case:
     limit: float = 0.01
     expected: Mapping[str, Any] = field(default_factory=dict)
     decode: Callable[..., Sequence[Tensor | None]] = lambda *results: results
+    known: Tensor | None = None
 
     @property
     def name(self) -> str:

@@ -37,7 +37,7 @@ FAMILIES: dict[str, list[Maker]] = {
     "neighborhood": [attention.neighborhood],
     "vae": [vae.steps],
     "decoding": [decoding.attention, decoding.pages, decoding.deltanet],
-    "geometry": [geometry.bvh, geometry.graphs],
+    "geometry": [geometry.bvh, geometry.cuts, geometry.graphs],
 }
 
 

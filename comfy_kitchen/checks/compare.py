@@ -79,7 +79,7 @@ def _results(case: Case, run: Callable[..., Any], arguments: tuple[Any, ...], de
 def compare_run(case: Case, run: Callable[..., Any], device: torch.device) -> Outcome:
     """`run` is an implementation of the case's op. Only a lack of memory is raised."""
     op = OPS[case.op]
-    eager = op.implementations["eager"].run
+    eager = op.implementations["eager"].run if case.known is None else lambda *_: case.known
     want = _results(case, eager, op.bind(*case.arguments, **{**case.options, **case.expected}), torch.device("cpu"))
     try:
         got = _results(case, run, op.bind(*case.arguments, **case.options), device)

@@ -19,6 +19,19 @@ def bvh(inputs: Inputs) -> Iterator[Case]:
     yield Case("closest_hit_on_mesh", (bvh, points, directions, 0.1, 2.0, True), limit=1e-4)
 
 
+def cuts(inputs: Inputs) -> Iterator[Case]:
+    """Two tori, one with the source and one with the sink. All the edges between them hold less than one within."""
+    nodes = inputs.order(2 * 6**2 * 4).view(2, 6, 6, 4)
+    around = [nodes.roll(step, axis) for axis in (1, 2, 3) for step in (1, -1)]
+    nbr = torch.stack([nodes.flip(0), *around], 4).flatten(0, 3)[nodes.flatten().argsort()]
+    cap = torch.ones_like(nbr, dtype=torch.float32)
+    cap[:, 0] = 0.003
+    every = nodes.flatten().sort().values
+    for label, size in (("64 bits", 3), ("128 bits", 1e15), ("384 bits", 1e38)):
+        s_cap, t_cap = (torch.isin(every, ends).float() * size for ends in (nodes[0, 0, 0], nodes[1, 1:]))
+        yield Case("min_cut", (nbr, cap, s_cap, t_cap), label=label, limit=0, known=torch.isin(every, nodes[0]))
+
+
 def graphs(inputs: Inputs) -> Iterator[Case]:
     yield Case("connected_components", (inputs.order(4000).view(-1, 2) % 1700, 1800), limit=0)
     faces = inputs.order(50)[torch.arange(400, device="cpu")[:, None] * 7 % 47 + inputs.order(3)]

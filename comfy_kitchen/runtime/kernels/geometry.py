@@ -50,6 +50,45 @@ class GeometryKernels(Protocol):
     def connected_components(self, edges: Tensor, parents: Tensor, labels: Tensor, /) -> None:
         """`parents` is a workspace."""
 
+    def add_capacities(self, amounts: Tensor, values: Tensor, rows: Tensor, unit: int, infinity: int, /) -> None:
+        """Adds `values / 2**unit` to those rows of `amounts`, each a wide integer. Infinity counts as `2**infinity`."""
+
+    def global_relabel(
+        self,
+        balance: Tensor,
+        offsets: Tensor,
+        arcs: Tensor,
+        residual: Tensor,
+        height: Tensor,
+        queues: Tensor,
+        progress: Tensor,
+        length: int,
+        first: int,
+        end: int,
+        negligible: int,
+        /,
+    ) -> None:
+        """Some of the steps from `first` to `end` of a search from the sink. `progress` is zeroed before step 0."""
+
+    def push_relabel(
+        self,
+        balance: Tensor,
+        offsets: Tensor,
+        arcs: Tensor,
+        residual: Tensor,
+        height: Tensor,
+        queues: Tensor,
+        progress: Tensor,
+        length: int,
+        first: int,
+        end: int,
+        inflow: Tensor,
+        raised: Tensor,
+        is_queued: Tensor,
+        /,
+    ) -> None:
+        """The same for steps that push. `inflow` and `is_queued` are zero before and after."""
+
     def count_corners(self, faces: Tensor, tickets: Tensor, counts: Tensor, /) -> None:
         """Adds the number of corners at vertex `v` to `counts[v + 1]`."""
 

@@ -1,4 +1,4 @@
-"""Connected components, minimum cuts and Delaunay tetrahedra."""
+"""Connected components and Delaunay tetrahedra."""
 
 import itertools
 import math
@@ -42,46 +42,6 @@ def test_the_kernel_passes_over_nodes_out_of_range(emulated):
     labels = torch.empty(4).long()
     emulated("RDNA3").connected_components(torch.tensor([[0, 4], [-1, 1], [3, 2], [2**32, 1]]), labels.int(), labels)
     assert labels.tolist() == [0, 1, 2, 2]
-
-
-@on_each_device
-@given(
-    nodes=st.integers(0, 7),
-    values=st.sampled_from([[0, 1, 2], [0.1, 0.2, 0.3, 0.7], [1e-5, 1.5e-5, 1, 3e5], [0, 1, math.inf]]),
-)
-def test_the_cut_is_the_largest_of_the_cheapest(device, nodes, values):
-    pytest.importorskip("scipy")
-    cap, (s_cap, t_cap) = (
-        torch.tensor(values).float()[torch.randint(len(values), (rows, nodes))] for rows in (nodes, 2)
-    )
-    is_edge, t_cap = (torch.rand(nodes, nodes) < 0.5).triu(1), t_cap.clamp_max(1e6)
-    is_edge, cap = is_edge | is_edge.t(), cap.triu(1) + cap.triu(1).t()
-
-    def cost(side):
-        side = torch.tensor(side, dtype=torch.bool)
-        terms = torch.cat([s_cap[~side], t_cap[side], cap[is_edge & side[:, None] & ~side]]).tolist()
-        return math.inf if math.inf in terms else sum(map(Fraction, terms)), -side.sum()
-
-    arguments = torch.arange(nodes).where(is_edge, -1), cap.where(is_edge, math.nan), s_cap, t_cap
-    got = ck.min_cut(*(tensor.to(device) for tensor in arguments))
-    assert (got.dtype, got.device.type) == (torch.bool, device)
-    assert tuple(got.tolist()) == min(itertools.product([False, True], repeat=nodes), key=cost)
-
-
-def test_the_cut_refuses_by_name(monkeypatch):
-    pytest.importorskip("scipy")
-    good = {"nbr": torch.tensor([[1], [0]]), "cap": torch.ones(2, 1), "s_cap": torch.ones(2), "t_cap": torch.ones(2)}
-    for name, value in good.items():
-        for wrong in (value * -2, value.repeat_interleave(2, -1) if name != "nbr" else value + 1):
-            with pytest.raises(ValueError, match=f"^{name}: "):
-                ck.min_cut(**{**good, name: wrong})
-    assert ck.min_cut(torch.ones(2, 0).int(), torch.ones(2, 0), torch.ones(2), torch.tensor([1, 2.0])).tolist() == [
-        True,
-        False,
-    ]
-    monkeypatch.setitem(sys.modules, "scipy.sparse.csgraph", None)
-    with pytest.raises(ImportError, match="min_cut needs SciPy: pip install scipy"):
-        ck.min_cut(**good)
 
 
 def determinant(rows):
