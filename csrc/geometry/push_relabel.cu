@@ -1,6 +1,6 @@
 // A maximum preflow, by synchronous push-relabel in integers. A step reads only what earlier steps wrote, so the flow
 // does not depend on the order of threads.
-#include "geometry/wide_integer.cuh"
+#include "geometry/fixed_point.cuh"
 #include "geometry/worklist.cuh"
 
 namespace ck::geometry {
@@ -146,8 +146,9 @@ struct Arguments {
 
   template <class Amount>
   Network<Amount> typed(Amount) const {
-    return {network.offsets, network.arcs,  static_cast<Amount*>(network.residual), static_cast<Amount*>(network.balance),
-            network.height,  network.nodes};
+    return {
+        network.offsets, network.arcs, static_cast<Amount*>(network.residual), static_cast<Amount*>(network.balance),
+        network.height,  network.nodes};
   }
 };
 

@@ -51,7 +51,7 @@ class GeometryKernels(Protocol):
         """`parents` is a workspace."""
 
     def add_capacities(self, amounts: Tensor, values: Tensor, rows: Tensor, unit: int, infinity: int, /) -> None:
-        """Adds `values / 2**unit` to those rows of `amounts`, each a wide integer. Infinity counts as `2**infinity`."""
+        """Adds `values / 2**unit` to those rows of `amounts`, each in fixed point. Infinity counts as `2**infinity`."""
 
     def global_relabel(
         self,

@@ -1,4 +1,4 @@
-// Signed integers of several 64-bit words, in which sums of floats are exact and do not depend on their order.
+// Fixed-point numbers of several words, in which sums of floats are exact and do not depend on their order.
 #pragma once
 
 #include "platform/device.cuh"
@@ -9,12 +9,12 @@ using Word = unsigned long long;  // what atomicAdd takes
 
 // Two's complement, with the lowest word first.
 template <int kWords>
-struct WideInteger {
+struct FixedPoint {
   Word words[kWords];
 
   // value * 2^shift, rounded down
-  CK_DEVICE static WideInteger shifted(Word value, int shift) {
-    WideInteger result;
+  CK_DEVICE static FixedPoint shifted(Word value, int shift) {
+    FixedPoint result;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       const int left = shift - 64 * i;
@@ -23,16 +23,16 @@ struct WideInteger {
     return result;
   }
 
-  CK_DEVICE WideInteger operator+(const WideInteger& other) const { return add(other, 0); }
-  CK_DEVICE WideInteger operator-(const WideInteger& other) const { return add(other, ~Word{0}); }
-  CK_DEVICE WideInteger operator-() const { return WideInteger{} - *this; }
+  CK_DEVICE FixedPoint operator+(const FixedPoint& other) const { return add(other, 0); }
+  CK_DEVICE FixedPoint operator-(const FixedPoint& other) const { return add(other, ~Word{0}); }
+  CK_DEVICE FixedPoint operator-() const { return FixedPoint{} - *this; }
 
   CK_DEVICE bool is_negative() const { return words[kWords - 1] >> 63; }
   CK_DEVICE bool is_positive() const { return (-*this).is_negative(); }
-  CK_DEVICE bool operator>(const WideInteger& other) const { return (other - *this).is_negative(); }
+  CK_DEVICE bool operator>(const FixedPoint& other) const { return (other - *this).is_negative(); }
 
   // Each word wraps around for exactly one thread, so the sum is right once all of them are done.
-  CK_DEVICE void atomic_add(const WideInteger& other) {
+  CK_DEVICE void atomic_add(const FixedPoint& other) {
     Word carry = 0;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -42,8 +42,8 @@ struct WideInteger {
   }
 
  private:
-  CK_DEVICE WideInteger add(const WideInteger& other, Word flip) const {
-    WideInteger sum;
+  CK_DEVICE FixedPoint add(const FixedPoint& other, Word flip) const {
+    FixedPoint sum;
     Word carry = flip & 1;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
@@ -55,12 +55,12 @@ struct WideInteger {
   }
 };
 
-// Calls `body` with a WideInteger. Six words hold any sum of 2^31 floats, and 2^31 times that.
+// Calls `body` with a FixedPoint. Six words hold any sum of 2^31 floats, and 2^31 times that.
 template <class Body>
 void dispatch_words(int64_t words, Body body) {
-  if (words == 1) return body(WideInteger<1>{});
-  if (words == 2) return body(WideInteger<2>{});
-  body(WideInteger<6>{});
+  if (words == 1) return body(FixedPoint<1>{});
+  if (words == 2) return body(FixedPoint<2>{});
+  body(FixedPoint<6>{});
 }
 
 }  // namespace ck::geometry
