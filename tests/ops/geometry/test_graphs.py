@@ -1,8 +1,6 @@
 """Connected components and Delaunay tetrahedra."""
 
-import itertools
 import math
-import sys
 from fractions import Fraction
 
 import pytest
