@@ -74,9 +74,9 @@ MESHES = {
     "geometry/camera_rays": "`closest_hit_on_mesh`, a camera's rays",
     "geometry/connected_components": "`connected_components`",
     "geometry/edge_collapse_checks": "`edge_collapse_checks`",
+    "geometry/min_cut": "`min_cut`, a grid of a million nodes",
 }
 CPU_ONLY = {
-    "geometry/min_cut": "`min_cut`, a grid of a million nodes",
     "geometry/delaunay3d": "`delaunay3d`, 100,000 points",
 }
 HOST = {

@@ -21,11 +21,11 @@ def bvh(inputs: Inputs) -> Iterator[Case]:
 
 def cuts(inputs: Inputs) -> Iterator[Case]:
     """Two tori, one with the source and one with the sink. All the edges between them hold less than one within."""
-    nodes = inputs.order(2 * 6**2 * 4).view(2, 6, 6, 4)
+    nodes = inputs.order(1152).view(2, 8, 8, 9)  # more than one block takes
     around = [nodes.roll(step, axis) for axis in (1, 2, 3) for step in (1, -1)]
     nbr = torch.stack([nodes.flip(0), *around], 4).flatten(0, 3)[nodes.flatten().argsort()]
     cap = torch.ones_like(nbr, dtype=torch.float32)
-    cap[:, 0] = 0.003
+    cap[:, 0] = 0.001
     every = nodes.flatten().sort().values
     for label, size in (("64 bits", 3), ("128 bits", 1e15), ("384 bits", 1e38)):
         s_cap, t_cap = (torch.isin(every, ends).float() * size for ends in (nodes[0, 0, 0], nodes[1, 1:]))

@@ -67,7 +67,7 @@ def source_side(
     kernels.add_capacities(residual, cap, listed, unit, infinity)
     nodes = torch.arange(count, device=cap.device)
     kernels.add_capacities(balance, torch.cat([s_cap, -t_cap]), nodes.repeat(2), unit, infinity)
-    height, raised, is_queued = offsets.new_zeros(3, count)
+    height, raised, is_queued = offsets.new_zeros(3, count).unbind()
     queues, progress = offsets.new_empty(2, count), offsets.new_empty(4)
     at_once = math.ceil(_ARCS_PER_LAUNCH / max(8, int(offsets.diff().max())))
 
@@ -89,4 +89,4 @@ def source_side(
             break
     if threshold := int(math.ldexp(negligible, -unit)):
         run(kernels.global_relabel, count + 1, threshold)
-    return height == count
+    return height.eq(count)

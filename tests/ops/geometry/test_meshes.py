@@ -305,7 +305,7 @@ def test_bindings_refuse_each_tensor_by_name(kernels):
         assert_refused_by_name(kernels, binding, arguments)
 
 
-def test_ops_without_kernels_on_meta_tensors():
+def test_cuts_and_tetrahedra_on_meta_tensors():
     nodes = torch.empty(5, device="meta")
     side = ck.min_cut(nodes.new_empty(5, 2, dtype=torch.int32), nodes.new_empty(5, 2), nodes, nodes)
     assert (side.shape, side.dtype, side.is_meta) == ((5,), torch.bool, True)
