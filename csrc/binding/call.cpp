@@ -79,9 +79,10 @@ void Call::start(void (*thunk)(const void*, Stream), const void* launch) {
   }
   if (plan_only_) return;
   const Stream stream = torch::current_stream(device_);
+  const torch::DeviceScope scope(device_);
   // A launch blocks while the GPU's queue is full.
   const WithoutGil others_may_run;
-  const DeviceGuard guard(device_);
+  const DeviceGuard guard(device_);  // for a runtime that is not shared with torch
   thunk(launch, stream);
 }
 

@@ -50,8 +50,9 @@ PyObject* plan(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 
 PyObject* probe(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   return translate_errors([&] {
-    const int64_t device = Call(arguments, count, false).integer("device", 0, INT32_MAX);
-    return PyLong_FromLong(probe_device(static_cast<int>(device)));
+    const int device = static_cast<int>(Call(arguments, count, false).integer("device", 0, INT32_MAX));
+    const torch::DeviceScope scope(device);
+    return PyLong_FromLong(probe_device(device));
   });
 }
 

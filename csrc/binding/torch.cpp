@@ -9,6 +9,7 @@ constexpr int kKnownDTypes = static_cast<int>(DType::kOther);
 
 // These references are kept for the life of the process.
 struct {
+  PyObject* cuda;
   PyObject* tensor_type;
   PyObject* parameter_type;
   PyObject* dtypes[kKnownDTypes];
@@ -103,7 +104,7 @@ void read_by_attributes(PyObject* object, Tensor& tensor) {
 // The private function spares making a torch.cuda.Stream.
 Owned stream_handle(PyObject* index) {
   if (cached.raw_stream) return own(PyObject_CallFunctionObjArgs(cached.raw_stream, index, nullptr));
-  const Owned current = attribute(own(PyImport_ImportModule("torch.cuda")).get(), "current_stream");
+  const Owned current = attribute(cached.cuda, "current_stream");
   return attribute(own(PyObject_CallFunctionObjArgs(current.get(), index, nullptr)).get(), "cuda_stream");
 }
 
@@ -111,6 +112,7 @@ Owned stream_handle(PyObject* index) {
 
 void initialize() {
   const Owned module = own(PyImport_ImportModule("torch"));
+  cached.cuda = attribute(module.get(), "cuda").release();
   cached.tensor_type = attribute(module.get(), "Tensor").release();
   cached.parameter_type = attribute(attribute(module.get(), "nn").get(), "Parameter").release();
   for (int i = 0; i < kKnownDTypes; ++i) {
@@ -154,6 +156,20 @@ Stream current_stream(int device) {
   void* handle = PyLong_AsVoidPtr(stream_handle(index.get()).get());
   if (!handle && PyErr_Occurred()) throw PythonError{};
   return static_cast<Stream>(handle);
+}
+
+DeviceScope::DeviceScope(int device) {
+  int current = 0;
+  check(CK_RUNTIME(GetDevice)(&current), "finding the current GPU");
+  if (current == device) return;
+  manager_ = own(PyObject_CallMethod(cached.cuda, "device", "i", device));
+  own(PyObject_CallMethod(manager_.get(), "__enter__", nullptr));
+}
+
+DeviceScope::~DeviceScope() {
+  if (!manager_) return;
+  const Owned result(PyObject_CallMethod(manager_.get(), "__exit__", "OOO", Py_None, Py_None, Py_None));
+  if (!result) PyErr_WriteUnraisable(manager_.get());
 }
 
 }  // namespace ck::torch

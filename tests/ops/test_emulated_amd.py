@@ -1,5 +1,7 @@
 """The kernels as AMD's cards compile them, run on the CPU: with both kinds of WMMA, and with 64 lanes."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -61,12 +63,25 @@ def test_int8_products_of_any_shape(emulated, card, sizes, margin, dtype):
 
 @pytest.mark.parametrize(("current", "own"), [(0, 1), (1, 0), (1, 1)])
 def test_a_launch_uses_the_tensors_device_and_restores_the_current_one(emulated, monkeypatch, current, own):
-    module, x = emulated("RDNA3"), torch.randn(4, 64)
-    monkeypatch.setattr(module.setting("current_device"), "value", current)
+    @contextlib.contextmanager
+    def torchs_guard(index):
+        """Unlike the runtime, torch goes back without making a context."""
+        if index > 1:
+            raise RuntimeError("invalid device ordinal")
+        selected.append(index)
+        device.value = index
+        yield
+        device.value = current
+
+    module, x, selected = emulated("RDNA3"), torch.randn(4, 64), []
+    monkeypatch.setattr(device := module.setting("current_device"), "value", current)
+    monkeypatch.setattr(torch.cuda, "device", torchs_guard)
     monkeypatch.setattr(module, "index", own)
     module.adaln(x, x, x, torch.empty_like(x), 1e-6, True)
     assert (module.setting("launch_device").value, module.setting("current_device").value) == (own, current)
+    module.probe(own)
+    assert (selected, device.value) == ([own, own] if own != current else [], current)
     monkeypatch.setattr(module, "index", 2)
-    with pytest.raises(RuntimeError, match="selecting the GPU"):
+    with pytest.raises(RuntimeError, match="invalid device"):
         module.adaln(x, x, x, torch.empty_like(x), 1e-6, True)
     assert module.setting("current_device").value == current

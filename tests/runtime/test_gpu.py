@@ -58,7 +58,7 @@ def test_a_refused_call_leaves_the_gpu_usable(kernels):
     x = torch.randn(4, 64, device="cuda")
     with pytest.raises(ValueError, match="shift: device"):
         kernels.adaln(x, x, x.cpu(), torch.empty_like(x), 1e-6, True)
-    with pytest.raises(RuntimeError, match="selecting the GPU"):
+    with pytest.raises(RuntimeError, match="invalid device"):
         kernels.probe(torch.cuda.device_count())
     assert torch.empty(64, device="cuda").fill_(1).sum().item() == 64
     torch.testing.assert_close(ck.adaln(x, x, x, backend=GPU_BACKEND), ck.adaln(x, x, x, backend="eager"))
