@@ -25,6 +25,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A wrong kernel must fail its test, not be replaced. tests/runtime/test_checks.py turns this on.
 os.environ["COMFY_KITCHEN_SELF_CHECK"] = "off"
+# Which kernel serves a test must not depend on a clock, and no test touches the user's cache.
+os.environ["COMFY_KITCHEN_TUNE"] = os.environ["COMFY_KITCHEN_CACHE"] = "off"
 
 
 NO_GPU = "needs a GPU"

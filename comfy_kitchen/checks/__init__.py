@@ -36,7 +36,7 @@ def _outcomes(backend: str, family: str, device: torch.device) -> Iterator[tuple
     # Another backend may have some of the ops only, and take some dtypes only: each case runs in the first of those.
     for forms in zip(*(cases_of(family, dtype, device) for dtype in _DTYPES), strict=True):
         if case := next((form for form in forms if _accepts(backend, form, device)), None):
-            run = OPS[case.op].implementations[backend].run
+            run, case = OPS[case.op].implementations[backend].run, replace(case, contexts={})
             outcome = compare_run(case, run, device)
             if case.expected and not outcome.passed:  # it need not be more exact than asked, as our kernels are
                 outcome = compare_run(replace(case, expected={}), run, device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.runtime.op import OPS
+
+Contexts = Mapping[str, Callable[[], AbstractContextManager[None]]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Case:
     expected: options that the PyTorch version gets instead, where the kernels may compute more exactly than asked.
     decode: turns results that need not agree into tensors that must.
     known: the result, where the PyTorch version needs a package that the kernels do not.
+    contexts: by name. The kernels run once in each, to reach those that so small a call would not get.
     """
 
     op: str
@@ -29,6 +33,7 @@ class Case:
     expected: Mapping[str, Any] = field(default_factory=dict)
     decode: Callable[..., Sequence[Tensor | None]] = lambda *results: results
     known: Tensor | None = None
+    contexts: Contexts = field(default_factory=dict)
 
     @property
     def name(self) -> str:

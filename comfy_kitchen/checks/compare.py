@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,14 +76,9 @@ def _results(case: Case, run: Callable[..., Any], arguments: tuple[Any, ...], de
     return [item for item in case.decode(*on_cpu) if item is not None]
 
 
-@torch.no_grad()
-def compare_run(case: Case, run: Callable[..., Any], device: torch.device) -> Outcome:
-    """`run` is an implementation of the case's op. Only a lack of memory is raised."""
-    op = OPS[case.op]
-    eager = op.implementations["eager"].run if case.known is None else lambda *_: case.known
-    want = _results(case, eager, op.bind(*case.arguments, **{**case.options, **case.expected}), torch.device("cpu"))
+def _held_against(want: list[Tensor], case: Case, run: Callable[..., Any], device: torch.device) -> Outcome:
     try:
-        got = _results(case, run, op.bind(*case.arguments, **case.options), device)
+        got = _results(case, run, OPS[case.op].bind(*case.arguments, **case.options), device)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:
@@ -92,6 +88,22 @@ def compare_run(case: Case, run: Callable[..., Any], device: torch.device) -> Ou
         return Outcome((), math.inf, case.limit, f"{type(error).__name__}: {first_line}")
     errors = [difference(*pair) for pair in zip(got, want, strict=False)] if len(got) == len(want) else [math.inf]
     return Outcome((), max(errors), case.limit)
+
+
+@torch.no_grad()
+def compare_run(case: Case, run: Callable[..., Any], device: torch.device) -> Outcome:
+    """`run` is an implementation of the case's op. Only a lack of memory is raised."""
+    op = OPS[case.op]
+    eager = op.implementations["eager"].run if case.known is None else lambda *_: case.known
+    want = _results(case, eager, op.bind(*case.arguments, **{**case.options, **case.expected}), torch.device("cpu"))
+    worst = 0.0
+    for name, context in (case.contexts or {"": nullcontext}).items():
+        with context():
+            outcome = _held_against(want, case, run, device)
+        if not outcome.passed:
+            return replace(outcome, failure=f"with {name}, {outcome.summary}") if name else outcome
+        worst = max(worst, outcome.error)
+    return Outcome((), worst, case.limit)
 
 
 def compare(case: Case, module: Any, device: torch.device) -> Outcome:

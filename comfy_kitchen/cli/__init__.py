@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from comfy_kitchen._version import __version__
-from comfy_kitchen.cli import audit, bench, check, demo, doctor, install_comfyui, quantize
+from comfy_kitchen.cli import audit, bench, check, demo, doctor, install_comfyui, quantize, tune
 
 COMMANDS = {
     "doctor": doctor,
     "check": check,
     "demo": demo,
     "bench": bench,
+    "tune": tune,
     "quantize": quantize,
     "install-comfyui": install_comfyui,
     "audit": audit,

@@ -18,6 +18,8 @@ from comfy_kitchen.cli import plain
 from comfy_kitchen.cli.layers import LAYERS
 from comfy_kitchen.cli.measure import copy_bytes_per_second, median_seconds
 from comfy_kitchen.cli.workload import HEAD_WIDTH, Workload, add_workload_arguments
+from comfy_kitchen.runtime import settings
+from comfy_kitchen.runtime.tuning_cache import cache_of
 
 
 def _tokens(work: Workload) -> Tensor:
@@ -122,7 +124,9 @@ def run(arguments: argparse.Namespace) -> int:
         print("comfy-kitchen bench: the GPU has too little free memory. Try a smaller --shape.", file=sys.stderr)
         return 1
     if arguments.json:
-        print(json.dumps({**work.describe(), "copy_bytes_per_second": bandwidth, "ops": rows}, indent=2))
+        tuned = cache_of(work.device).as_json() if work.device.type == "cuda" and settings.TUNE.read() else []
+        report = {**work.describe(), "copy_bytes_per_second": bandwidth, "ops": rows, "tuned": tuned}
+        print(json.dumps(report, indent=2))
         return 0
     print(f"\n{work}\nThe limit is this device's copy bandwidth, {bandwidth / 1e9:,.0f} GB/s.\n")
     print(f"{'op':27}{'time':>11}{'of limit':>10}{'plain PyTorch':>15}{'speed-up':>10}  served by")

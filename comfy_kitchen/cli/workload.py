@@ -1,4 +1,4 @@
-"""Model shapes and seeded inputs for `demo` and `bench`."""
+"""Model shapes and seeded inputs for `demo`, `bench` and `tune`."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from comfy_kitchen._version import __version__
+from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime.driver import driver_version
+from comfy_kitchen.runtime.selector import selection
 
 HEAD_WIDTH = 128
 _ALIKE_TOKENS = 256
@@ -72,14 +75,19 @@ class Workload:
             f"{shape.tokens:,} tokens, width {shape.width:,}, {shape.heads} heads, {self.dtype_name}, {self.hardware}"
         )
 
-    def describe(self) -> dict[str, str]:
-        """The hardware and versions, for the head of a JSON report."""
+    def describe(self) -> dict[str, str | None]:
+        """The hardware and versions, for the head of a JSON report. It names no user, machine or path."""
+        on_gpu = self.device.type == "cuda"
         return {
             "workload": str(self),
-            "gpu": self.hardware if self.device.type == "cuda" else "cpu",
+            "gpu": self.hardware if on_gpu else "cpu",
+            "tier": devices.device_info(self.device).tier if on_gpu and selection.chosen else None,
+            "driver": driver_version() if on_gpu else None,
             "system": platform.system(),
+            "python": platform.python_version(),
             "torch": torch.__version__,
             "comfy_kitchen": __version__,
+            "variant": selection.chosen.variant if selection.chosen else None,
         }
 
     def randn(self, *shape: int, std: float = 1.0, mean: float = 0.0) -> Tensor:

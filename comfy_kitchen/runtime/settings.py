@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from comfy_kitchen.runtime.notice import warn
@@ -16,20 +18,22 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Setting(Generic[Value]):
-    """`parse` gets the value in lower case without quotes or spaces around it, and raises ValueError if it is none."""
+    """`parse` gets the value without quotes or spaces around it, and raises ValueError if it is none."""
 
     name: str
     meaning: str
     default: Value
     expected: str
     parse: Callable[[str], Value]
+    keeps_case: bool = False  # otherwise `parse` gets lower case
 
     def interpret(self, typed: str) -> tuple[Value, str | None]:
         """The value, and what to tell the user if the default had to take its place."""
         # cmd.exe keeps the quotes and trailing spaces of a `set`, and an env file from Windows its carriage returns.
-        word = typed.strip(" \t\r\n\"'").lower()
+        word = typed.strip(" \t\r\n\"'")
+        word = word if self.keeps_case else word.lower()
         try:
-            return self.default if word in ("", "auto") else self.parse(word), None
+            return self.default if word.lower() in ("", "auto") else self.parse(word), None
         except ValueError:
             return self.default, f"{self.name}={typed!r} is ignored: use {self.expected}."
 
@@ -62,6 +66,22 @@ def _digits_of(pattern: str) -> Callable[[str], int]:
     return parse
 
 
+_SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)
+
+
+def _user_cache() -> Path | None:
+    """None for a user without a home."""
+    named = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", "")
+    base = Path(named if os.path.isabs(named) else os.path.expanduser("~/.cache"))
+    return base / "comfy-kitchen" if base.is_absolute() else None
+
+
+def _cache_folder(word: str) -> Path | None:
+    if word.lower() in (*_SWITCH, "none"):
+        return _user_cache() if _SWITCH.get(word.lower()) else None
+    return Path(os.path.abspath(os.path.expanduser(os.path.expandvars(word))))
+
+
 VARIANT: Setting[str | None] = Setting(
     "COMFY_KITCHEN_VARIANT",
     "The native variant to load. By default, the one that matches torch.",
@@ -81,7 +101,7 @@ SELF_CHECK: Setting[bool | None] = Setting(
     "Whether kernels are checked at their first use. By default, except for ours on Hopper under Linux.",
     None,
     "on, off or auto",
-    _one_of(dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)),
+    _one_of(_SWITCH),
 )
 SCRATCH_MB: Setting[int] = Setting(
     "COMFY_KITCHEN_SCRATCH_MB",
@@ -90,4 +110,19 @@ SCRATCH_MB: Setting[int] = Setting(
     "a positive whole number of MiB, such as 64",
     _digits_of(r"0*([1-9]\d{0,6})\s*(?:mi?b?)?"),
 )
-SETTINGS: tuple[Setting[Any], ...] = VARIANT, ARCH, SELF_CHECK, SCRATCH_MB
+TUNE: Setting[bool] = Setting(
+    "COMFY_KITCHEN_TUNE",
+    "Whether GEMMs take the kernel that was timed as the fastest on this card. Otherwise an estimate chooses.",
+    True,
+    "on or off",
+    _one_of(_SWITCH),
+)
+CACHE: Setting[Path | None] = Setting(
+    "COMFY_KITCHEN_CACHE",
+    "The folder that keeps the tuned choices. By default, comfy-kitchen in the user's cache folder.",
+    _user_cache(),
+    "a folder or off",
+    _cache_folder,
+    keeps_case=True,
+)
+SETTINGS: tuple[Setting[Any], ...] = VARIANT, ARCH, SELF_CHECK, SCRATCH_MB, TUNE, CACHE

@@ -181,7 +181,7 @@ def mixed_machine(monkeypatch):
 def test_each_gpu_of_a_machine_has_its_own_facts_and_plans(mixed_machine, registry, monkeypatch):
     hopper, turing = (devices.device_info(torch.device("cuda", index)) for index in (0, 1))
     assert [(info.tier, info.multiprocessors) for info in (hopper, turing)] == [("sm90", 132), ("mma", 30)]
-    plans = [heuristics.int8_kernel(info, 4096, 4096, 4096) for info in (hopper, turing, hopper)]
+    plans = [heuristics.candidates("int8", info, 4096, 4096, 4096)[0] for info in (hopper, turing, hopper)]
     assert plans[0] == plans[2] == ("gemm_sm90", (132, 128, 256))
     assert plans[1] == ("int8_gemm_mma", (128, 256))
     for op in (op for op in OPS.values() if op.native):

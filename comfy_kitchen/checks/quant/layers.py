@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from comfy_kitchen.checks.case import Case, Inputs, eager
-from comfy_kitchen.checks.gemm import LIMIT, K, N, gated_residual
+from comfy_kitchen.checks.gemm import DEEP_K, DEEP_M, DEEP_N, EVERY_TILE, LIMIT, K, N, every_launch, gated_residual
 from comfy_kitchen.checks.quant.quantizers import w4a8_weight
 from comfy_kitchen.runtime import devices
 
@@ -20,8 +20,8 @@ def _rows(inputs: Inputs) -> Iterator[tuple[str, torch.Tensor]]:
         yield f"{rows} rows", inputs.floats(rows, K)
 
 
-def _int8_layer(inputs: Inputs) -> tuple[Any, ...]:
-    return inputs.codes(N, K), inputs.scales(N, size=1e-3), inputs.floats(N), inputs.dtype
+def _int8_layer(inputs: Inputs, n: int = N, k: int = K) -> tuple[Any, ...]:
+    return inputs.codes(n, k), inputs.scales(n, size=1e-3), inputs.floats(n), inputs.dtype
 
 
 def int8(inputs: Inputs) -> Iterator[Case]:
@@ -31,6 +31,9 @@ def int8(inputs: Inputs) -> Iterator[Case]:
     yield Case("int8_linear", (x, *layer, True, 64, "gelu_tanh"), label="rotated", limit=LIMIT)
     yield Case("int8_linear_modulated", (x, gain, *layer), limit=LIMIT)
     yield Case("int8_linear_rms_modulated", (x, gain + 1, 1e-6, gain, *layer), limit=LIMIT)
+    if launches := every_launch(inputs, "int8"):
+        deep = inputs.floats(DEEP_M, DEEP_K), *_int8_layer(inputs, DEEP_N, DEEP_K)
+        yield Case("int8_linear", deep, gated_residual(inputs, DEEP_M, DEEP_N), EVERY_TILE, LIMIT, contexts=launches)
 
 
 def prequantized(inputs: Inputs) -> Iterator[Case]:
@@ -39,6 +42,9 @@ def prequantized(inputs: Inputs) -> Iterator[Case]:
         rows = eager("quantize_linear_input", x)
         yield Case("int8_linear_prequantized", (*rows, *layer), label=label)
         yield Case("w4a8_int8_linear_prequantized", (*rows, *weight, 16, *layer[2:]), label=label)
+    if launches := every_launch(inputs, "int8"):
+        deep = *eager("quantize_linear_input", inputs.floats(DEEP_M, DEEP_K)), *_int8_layer(inputs, DEEP_N, DEEP_K)
+        yield Case("int8_linear_prequantized", deep, label=EVERY_TILE, contexts=launches)
 
 
 def fp8(inputs: Inputs) -> Iterator[Case]:
@@ -51,6 +57,11 @@ def w4a4(inputs: Inputs) -> Iterator[Case]:
     expected = {"linear_dtype": "int8"} if devices.device_info(inputs.device).prefers_int8 else {}
     for label, x in _rows(inputs):
         yield Case("convrot_w4a4_linear", (x, *layer), {}, label, _NIBBLE_LIMIT, expected)
+    deep = inputs.floats(DEEP_M, DEEP_K), inputs.codes(DEEP_N, DEEP_K // 2), inputs.scales(DEEP_N, size=0.02)
+    for gemm in ["int8"] if expected else ["int8", "int4"]:
+        if launches := every_launch(inputs, gemm):
+            label, options = f"{EVERY_TILE} of {gemm}", {"linear_dtype": gemm}
+            yield Case("convrot_w4a4_linear", deep, options, label, _NIBBLE_LIMIT, contexts=launches)
 
 
 def w4a8(inputs: Inputs) -> Iterator[Case]:
@@ -59,10 +70,16 @@ def w4a8(inputs: Inputs) -> Iterator[Case]:
         yield Case(
             "w4a8_int8_linear", (x, *layer), {"out_dtype": inputs.dtype, **gated_residual(inputs, len(x))}, label, LIMIT
         )
+    if launches := every_launch(inputs, "int8"):
+        # Any bytes are codes, and quantizing a weight of this size would take long.
+        scales = layer[1].float().repeat(2, DEEP_K // K)[:DEEP_N].to(layer[1].dtype)
+        weight = inputs.codes(DEEP_N, DEEP_K // 2), scales, inputs.scales(DEEP_N, size=1e-3), layer[3]
+        deep = inputs.floats(DEEP_M, DEEP_K), *weight
+        yield Case("w4a8_int8_linear", deep, {"out_dtype": inputs.dtype}, EVERY_TILE, LIMIT, contexts=launches)
 
 
-def _groups(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor]:
-    return inputs.codes(N, K // 2), inputs.scales(K // 64, N, size=0.02, dtype=inputs.dtype)
+def _groups(inputs: Inputs, k: int = K) -> tuple[torch.Tensor, torch.Tensor]:
+    return inputs.codes(N, k // 2), inputs.scales(k // 64, N, size=0.02, dtype=inputs.dtype)
 
 
 def awq(inputs: Inputs) -> Iterator[Case]:
@@ -83,3 +100,7 @@ def svdquant(inputs: Inputs) -> Iterator[Case]:
     yield Case("scaled_mm_svdquant_w4a4", (tokens, codes, token_scales, scales, low_rank, up, bias), limit=LIMIT)
     yield Case("dequantize_svdquant_w4a4", (codes, scales, smooth, down, up))
     yield Case("svdquant_w4a4_linear", (x, codes, scales, smooth, down, up, bias), limit=_NIBBLE_LIMIT)
+    if devices.device_info(inputs.device).has_mma:
+        (tokens, token_scales), (codes, scales) = _groups(inputs, DEEP_K), _groups(inputs, DEEP_K)
+        deep = tokens, codes, token_scales, scales, inputs.floats(N, 16, dtype=low_rank.dtype), up, bias
+        yield Case("scaled_mm_svdquant_w4a4", deep, label="deep", limit=LIMIT)

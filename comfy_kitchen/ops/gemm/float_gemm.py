@@ -11,9 +11,9 @@ from torch import Tensor
 from comfy_kitchen.constraints import ExactDims, MinDims
 from comfy_kitchen.ops.common.strides import as_matrix, with_standard_strides, with_zeros_after_rows
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, add_residual, epilogue_for
-from comfy_kitchen.ops.gemm.heuristics import float_kernel
-from comfy_kitchen.ops.gemm.launch import HALVES, is_operand, launch, weight_chunks
+from comfy_kitchen.ops.gemm.launch import HALVES, is_operand, weight_chunks
 from comfy_kitchen.ops.gemm.layer import check_layer, float_linear, layer_result, layer_shape
+from comfy_kitchen.ops.gemm.tuning import find_gemm
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.kernels import Kernels
 from comfy_kitchen.runtime.op import Op
@@ -55,9 +55,9 @@ def float_gemm(kernels: Kernels | None, x: Tensor, weight: Tensor, epilogue: Epi
     # cuBLAS needs a pass of its own for a residual, and for the bias of a result with gaps.
     saves_a_pass = residual is not None or (bias is not None and not out.is_contiguous())
     if saves_a_pass and kernels is not None and x.dtype in HALVES:
-        kernel = float_kernel(devices.device_info(x.device), x.shape[0], weight.shape[0], weight.shape[1])
-        if kernel and is_operand(x) and is_operand(weight):
-            launch(kernels, kernel, x, weight, epilogue)
+        gemm = find_gemm("float", devices.device_info(x.device), x.shape[0], weight.shape[0], weight.shape[1])
+        if gemm and is_operand(x) and is_operand(weight):
+            gemm(kernels, x, weight, epilogue)
             return
     x, right, out = map(with_standard_strides, (with_zeros_after_rows(x), weight.t(), as_matrix(out)))
     acc = out if residual is None or residual.data_ptr() != out.data_ptr() else torch.empty_like(out)

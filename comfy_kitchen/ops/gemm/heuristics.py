@@ -1,4 +1,4 @@
-"""Which kernel and tile a GEMM of (M, K) by (N, K) gets on a device."""
+"""Which kernels and tiles a GEMM of (M, K) by (N, K) can get on a device, and an estimate of the fastest."""
 
 from __future__ import annotations
 
@@ -52,6 +52,9 @@ _REDUCTION_FIXED, _REDUCTION_PER_1000 = 3000, 2.5
 class Launch(NamedTuple):
     binding: str
     options: tuple[int, ...] = ()  # its arguments between the operands and the epilogue
+
+    def __str__(self) -> str:
+        return " ".join([self.binding, *map(str, self.options)])
 
 
 # Takes M, N and the bytes in a row of the weight. Gives every launch that the device can run, best estimate first.
@@ -118,27 +121,23 @@ FLOAT_GEMM: KernelTable[[int], Configure] = KernelTable(
     Kernel("torch", lambda info, m: True, lambda *_: []),
 )
 
-
-# A weight that is taken in chunks asks for each of them, on every call.
-@functools.lru_cache(maxsize=4096)
-def _choose(table: KernelTable[[int], Configure], info: DeviceInfo, m: int, n: int, k_bytes: int) -> Launch | None:
-    return next(iter(table.select(info, m).run(info, m, n, k_bytes)), None)
-
-
-def int8_kernel(info: DeviceInfo, m: int, n: int, k: int) -> Launch:
-    kernel = _choose(INT8_GEMM, info, m, n, k)
-    assert kernel is not None
-    return kernel
+# Each table, and the bits in an element of its weight.
+GEMMS = {
+    "int8": (INT8_GEMM, 8),
+    "int8_by_int4": (INT8_BY_INT4_GEMM, 4),
+    "int4": (INT4_GEMM, 4),
+    "float": (FLOAT_GEMM, 16),
+}
 
 
-def int8_by_int4_kernel(info: DeviceInfo, m: int, n: int, k: int) -> Launch | None:
-    return _choose(INT8_BY_INT4_GEMM, info, m, n, k // 2)
-
-
-def int4_kernel(info: DeviceInfo, m: int, n: int, k: int) -> Launch | None:
-    return _choose(INT4_GEMM, info, m, n, k // 2)
-
-
-def float_kernel(info: DeviceInfo, m: int, n: int, k: int) -> Launch | None:
-    """For float16 and bfloat16."""
-    return _choose(FLOAT_GEMM, info, m, n, 2 * k)
+def candidates(name: str, info: DeviceInfo, m: int, n: int, k: int) -> tuple[Launch, ...]:
+    """The launches that may compete for a GEMM, best estimate first. Without any, it goes another way."""
+    table, bits = GEMMS[name]
+    best = table.select(info, m)
+    launches = best.run(info, m, n, k * bits // 8)
+    # Integer sums are exact in any order, so other rows agree. The last row is for cards that have nothing else.
+    if launches and bits < 16:
+        for other in table.candidates(info, m):
+            if other not in (best, table.kernels[-1]):
+                launches = [*launches, *other.run(info, m, n, k * bits // 8)]
+    return tuple(launches)

@@ -13,9 +13,9 @@ from comfy_kitchen.ops.common.chunking import chunks
 from comfy_kitchen.ops.common.int8_tiles import untile
 from comfy_kitchen.ops.common.strides import VECTOR_BYTES, with_contiguous_rows
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, EpilogueArguments, add_residual, epilogue_for
-from comfy_kitchen.ops.gemm.heuristics import int8_kernel
 from comfy_kitchen.ops.gemm.int_mm import INT32_TERMS, chunk_rows, exact_matmul, has_int_mm
-from comfy_kitchen.ops.gemm.launch import as_operand, is_operand, launch, weight_chunks
+from comfy_kitchen.ops.gemm.launch import as_operand, is_operand, weight_chunks
+from comfy_kitchen.ops.gemm.tuning import int8_gemm
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.devices import DeviceInfo
 from comfy_kitchen.runtime.kernels import Kernels
@@ -51,12 +51,12 @@ class Int8Weight(NamedTuple):
     def plan_direct(self, kernels: Kernels, info: DeviceInfo, m: int, n: int, k: int) -> DirectGemm[Tensor] | None:
         if self.tiled or k % VECTOR_BYTES:
             return None
-        kernel = int8_kernel(info, m, n, k)
+        run = int8_gemm(info, m, n, k)
 
         def gemm(codes: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> bool:
             # The first test is the cheap one, and the usual weight passes it.
             if (weight.is_contiguous() and weight.data_ptr() % VECTOR_BYTES == 0) or is_operand(weight):
-                launch(kernels, kernel, codes, weight, epilogue)
+                run(kernels, codes, weight, epilogue)
                 return True
             return False
 
@@ -137,8 +137,8 @@ def _gemm_in_chunks(
     for chunk in weight_chunks(epilogue.out.shape[-1], k, share=1 if on_kernels else 4):
         matrix, chunk_epilogue = weight_format.unpack(kernels, weight, chunk, epilogue.of_columns(chunk))
         if kernels is not None and on_kernels:
-            kernel = int8_kernel(info, m, matrix.shape[0], codes.shape[1])
-            launch(kernels, kernel, codes, as_operand(matrix), chunk_epilogue)
+            gemm = int8_gemm(info, m, matrix.shape[0], codes.shape[1])
+            gemm(kernels, codes, as_operand(matrix), chunk_epilogue)
         else:
             _gemm_in_torch(kernels, codes, with_contiguous_rows(matrix), chunk_epilogue)
         del matrix

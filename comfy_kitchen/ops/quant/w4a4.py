@@ -23,10 +23,10 @@ from comfy_kitchen.ops.common.planning import Planned, Run, by_name
 from comfy_kitchen.ops.common.strides import with_contiguous_rows
 from comfy_kitchen.ops.common.validation import INT8_MATRIX, require_count
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, EpilogueArguments
-from comfy_kitchen.ops.gemm.heuristics import int4_kernel, int8_by_int4_kernel
 from comfy_kitchen.ops.gemm.integer_gemm import DirectGemm, has_matrix_kernels, plan_integer_layer
-from comfy_kitchen.ops.gemm.launch import is_operand, launch
+from comfy_kitchen.ops.gemm.launch import is_operand
 from comfy_kitchen.ops.gemm.layer import check_layer, float_linear, layer_result, layer_shape
+from comfy_kitchen.ops.gemm.tuning import find_gemm
 from comfy_kitchen.ops.quant.int8.convrot import NATIVE_ROTATION_RULES
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.devices import DeviceInfo
@@ -247,16 +247,16 @@ def input_bits(device: torch.device, linear_dtype: str, on_kernels: bool) -> int
 
 
 class Int4Weight:
-    """The IntegerWeight of signed nibbles (N, K/2). It also takes an input of nibbles, where `int4_kernel` has one."""
+    """The IntegerWeight of signed nibbles (N, K/2). It also takes an input of nibbles, where a kernel reads them."""
 
     def plan_direct(self, kernels: Kernels, info: DeviceInfo, m: int, n: int, k: int) -> DirectGemm[Tensor] | None:
-        for_nibbles, for_int8 = int4_kernel(info, m, n, k), int8_by_int4_kernel(info, m, n, k)
+        for_nibbles, for_int8 = (find_gemm(name, info, m, n, k) for name in ("int4", "int8_by_int4"))
 
         def gemm(codes: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> bool:
-            kernel = for_int8 if codes.shape[-1] == k else for_nibbles
-            if kernel is None or not is_operand(weight):
+            run = for_int8 if codes.shape[-1] == k else for_nibbles
+            if run is None or not is_operand(weight):
                 return False
-            launch(kernels, kernel, codes, weight, epilogue)
+            run(kernels, codes, weight, epilogue)
             return True
 
         return gemm
@@ -272,7 +272,8 @@ def _plan_linear(kernels: Kernels | None, example: _Linear) -> Run[_Linear, Tens
     m, n, k = x.shape[:-1].numel(), example.qweight.shape[0], x.shape[-1]
     bits = input_bits(x.device, example.linear_dtype, kernels is not None)
     to_bytes, to_nibbles = plan_quantizer(kernels, x, group_size, bits=bits), None
-    if bits == 4 and has_matrix_kernels(kernels, x.device, k) and int4_kernel(devices.device_info(x.device), m, n, k):
+    info = devices.device_info(x.device)
+    if bits == 4 and has_matrix_kernels(kernels, x.device, k) and find_gemm("int4", info, m, n, k):
         to_nibbles = plan_quantizer(kernels, x, group_size, bits=4, nibbles=True)
     layer = plan_integer_layer(kernels, Int4Weight(), x, n, k, x.dtype, vectors=(example.wscales, example.bias))
 
