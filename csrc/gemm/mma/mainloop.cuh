@@ -38,8 +38,14 @@ struct Tile {
   }
 };
 
+template <class Tile, int kRows>
+class OperandLoader;
+
 // Strides in bytes, which describe a row-major matrix as well as SVDQuant's tiles of 128 rows by one K step.
 struct Operand {
+  template <class Tile, int kRows>
+  using Loader = OperandLoader<Tile, kRows>;
+
   const uint8_t* data;
   int rows;
   uint32_t tile_stride, row_stride, step_stride;
@@ -55,9 +61,11 @@ struct Operand {
   }
 };
 
-template <class Tile>
+// `A` names the Loader that copies it.
+template <class Tile, class A = Operand>
 struct Operands {
-  Operand a, weight;
+  A a;
+  Operand weight;
   int k_bytes;
   TileScheduler<Tile::kM, Tile::kN> scheduler;
 };
@@ -113,7 +121,8 @@ class OperandLoader {
 template <class Tile>
 class WeightPrefetcher {
  public:
-  CK_DEVICE WeightPrefetcher(const Operands<Tile>& operands, TileCoord tile) {
+  template <class A>
+  CK_DEVICE WeightPrefetcher(const Operands<Tile, A>& operands, TileCoord tile) {
     static_assert(Tile::kN <= Tile::kThreads);
     const Operand& weight = operands.weight;
     const int row = tile.column + threadIdx.x;
@@ -158,7 +167,7 @@ struct Fragments {
   }
 
   template <class Element, class Acc>
-  CK_DEVICE void mma(Element element, Acc (&acc)[4], int i, int j) const {
+  CK_DEVICE void mma(Element element, Acc& acc, int i, int j) const {
     ck::mma(element, acc, a[i], weight[j / 2][j % 2 * 2], weight[j / 2][j % 2 * 2 + 1]);
   }
 };
@@ -175,11 +184,11 @@ constexpr int kSmemBytes = smem_bytes_on<Tile, WarpMma>(CK_CUDA_ARCH);
 //   issue(extra): issues the copy of those for the next stage
 //   Step: all that a K step needs in registers, with load(stage, step)
 //   mma(step)
-template <class Tile, class WarpMma>
-CK_DEVICE void mainloop(const Operands<Tile>& operands, TileCoord tile, uint32_t smem, WarpMma& warp_mma) {
+template <class Tile, class A, class WarpMma>
+CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint32_t smem, WarpMma& warp_mma) {
   constexpr uint32_t kStageBytes = Tile::kOperandBytes + WarpMma::kExtraStageBytes;
   static_assert(kStageBytes % 128 == 0 && kSmemBytes<Tile, WarpMma> <= kRtxSmemBytes);
-  OperandLoader<Tile, Tile::kM> a(operands.a, tile.row, 0);
+  typename A::template Loader<Tile, Tile::kM> a(operands.a, tile.row, 0);
   OperandLoader<Tile, Tile::kN> weight(operands.weight, tile.column, Tile::kM * Tile::kKBytes);
   int k_remaining = operands.k_bytes - threadIdx.x % Tile::kChunksInRow * kChunkBytes;
   uint32_t write_stage = smem;
@@ -225,8 +234,8 @@ CK_DEVICE void mainloop(const Operands<Tile>& operands, TileCoord tile, uint32_t
 
 // The whole kernel. WarpMma also has `acc`, and finalize(tile), which runs between the mainloop and the epilogue. With
 // kPrefetchesEpilogue, the epilogue's scales are loaded into registers before the mainloop.
-template <class Tile, class WarpMma>
-CK_DEVICE void gemm_tile(const Operands<Tile>& operands, const Epilogue& epilogue, TileCoord tile, WarpMma& warp_mma) {
+template <class Tile, class A, class WarpMma>
+CK_DEVICE void gemm_tile(const Operands<Tile, A>& operands, const Epilogue& epilogue, TileCoord tile, WarpMma& warp_mma) {
   extern __shared__ __align__(128) uint8_t smem[];
   if constexpr (!WarpMma::kPrefetchesEpilogue) mainloop(operands, tile, smem_address(smem), warp_mma);
   const EpilogueLoader<Tile::kM, Tile::kN, Tile::kThreads> epilogue_loader(epilogue, tile, threadIdx.x);
