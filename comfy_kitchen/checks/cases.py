@@ -31,11 +31,11 @@ FAMILIES: dict[str, list[Maker]] = {
     "int8_linear": [layers.int8],
     "prequantized": [layers.prequantized],
     "mm_int8": [gemm.mm_int8],
-    "float_linear": [gemm.float_linear],
+    "float_linear": [gemm.fp16_accumulated_linear, gemm.float_linear],
     "fp8_gemm": [layers.fp8],
     "attention": [attention.dense, attention.sparse],
     "neighborhood": [attention.neighborhood],
-    "vae": [vae.steps],
+    "vae": [vae.fp16_accumulated_conv, vae.steps],
     "decoding": [decoding.attention, decoding.pages, decoding.deltanet],
     "geometry": [geometry.bvh, geometry.cuts, geometry.graphs],
 }

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from comfy_kitchen.checks.case import Case, Contexts, Inputs
+from comfy_kitchen.ops.gemm import fp16_accumulation
 from comfy_kitchen.ops.gemm.heuristics import SPLIT_K_TILES, Launch, candidates
 from comfy_kitchen.ops.gemm.tuning import forcing
 from comfy_kitchen.runtime import devices
@@ -56,6 +59,19 @@ def mm_int8(inputs: Inputs) -> Iterator[Case]:
     if launches := every_launch(inputs, "int8"):
         operands = inputs.codes(DEEP_M, DEEP_K), inputs.codes(DEEP_K, DEEP_N)
         yield Case("mm_int8", operands, label=EVERY_TILE, limit=0, contexts=launches)
+
+
+def with_fp16_accumulation(op: str, *arguments: Any) -> Case:
+    """The products must be more than 512, to wrap the pipeline and to end a run of float16 sums."""
+    tiles = {f"tiles of {m} x {n}": partial(fp16_accumulation.forced, (m, n)) for m, n in fp16_accumulation.TILES}
+    return Case(op, arguments, label="float16 accumulation", contexts=tiles)
+
+
+def fp16_accumulated_linear(inputs: Inputs) -> Iterator[Case]:
+    if devices.device_info(inputs.device).has_fast_fp16_accumulation:
+        halves, depth = Inputs(torch.float16, inputs.device), 600
+        layer = halves.floats(70, depth), halves.floats(N, depth, std=0.1), halves.floats(N)
+        yield with_fp16_accumulation("fp16_linear", *layer, *gated_residual(halves, 70).values())
 
 
 def float_linear(inputs: Inputs) -> Iterator[Case]:

@@ -7,7 +7,16 @@ from collections.abc import Iterator
 import torch
 
 from comfy_kitchen.checks.case import Case, Inputs
+from comfy_kitchen.checks.gemm import with_fp16_accumulation
 from comfy_kitchen.runtime import devices
+
+
+def fp16_accumulated_conv(inputs: Inputs) -> Iterator[Case]:
+    if devices.device_info(inputs.device).has_fast_fp16_accumulation:
+        halves = Inputs(torch.float16, inputs.device)
+        x, residual = halves.floats(2, 4, 9, 11, 24).movedim(4, 1), halves.floats(2, 2, 4, 9, 72).movedim(4, 1)
+        terms = x, halves.floats(72, 24, 3, 3, 3, std=0.1), halves.floats(72), residual, (1, 2, 1)
+        yield with_fp16_accumulation("fp16_conv3d", *terms)
 
 
 def steps(inputs: Inputs) -> Iterator[Case]:

@@ -33,6 +33,7 @@ class DeviceInfo(NamedTuple):
     has_mma: bool = False  # `mma.sync` on INT8 and float16
     has_bf16_mma: bool = False  # also on bfloat16 and TF32, with `cp.async` and 99 KB of shared memory
     has_int4_mma: bool = False  # on INT4 in hardware, which later cards only emulate
+    has_fast_fp16_accumulation: bool = False  # a GeForce card, which has half the rate with float32 sums
     has_wgmma: bool = False  # with TMA
 
     has_bf16: bool = False  # an NVIDIA card on which torch's fused attention and convolutions take bfloat16
@@ -53,6 +54,7 @@ def describe_nvidia(name: str, real: int, compiled: int, built_for_90a: bool, mu
     arch = assumed or real
     capability, runnable = divmod(min(arch, real), 10), min(arch, compiled)
     has_mma = runnable >= 75 and not (not assumed and real == 75 and _LESSER_TURING.search(name))
+    is_geforce = arch in (75, 86, 89, 120) if assumed else "GeForce" in name
     return DeviceInfo(
         capability,
         arch,
@@ -61,6 +63,7 @@ def describe_nvidia(name: str, real: int, compiled: int, built_for_90a: bool, mu
         has_mma=has_mma,
         has_bf16_mma=runnable >= 80,
         has_int4_mma=has_mma and arch < 90,
+        has_fast_fp16_accumulation=has_mma and is_geforce,
         has_wgmma=has_mma and arch == real == 90 and built_for_90a,
         has_bf16=arch >= 80,
         has_fp8_matmul=capability >= (8, 9),

@@ -113,6 +113,22 @@ CK_DEVICE void mma(Float16, float (&acc)[4], const uint32_t (&a)[4], uint32_t b0
 #endif
 }
 
+// With float16 sums, which GeForce cards run at twice the rate. acc[0] has both columns of row g, and acc[1] of g + 8.
+CK_DEVICE void mma(Float16, uint32_t (&acc)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if CK_CUDA_ARCH >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(acc[0]), "+r"(acc[1])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0, %1}, {%2, %3}, {%4}, {%0, %1};"
+        : "+r"(acc[0]), "+r"(acc[1])
+        : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i ? b1 : b0));
+  }
+#endif
+}
+
 // Turing has neither of these two: the host must decline unless the compiled architecture is 80 or later.
 CK_DEVICE void mma(BFloat16, float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if CK_CUDA_ARCH >= 800

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims
 from comfy_kitchen.ops.common.strides import as_matrix, with_standard_strides, with_zeros_after_rows
+from comfy_kitchen.ops.gemm import fp16_accumulation
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, add_residual, epilogue_for
-from comfy_kitchen.ops.gemm.launch import HALVES, is_operand, weight_chunks
+from comfy_kitchen.ops.gemm.heuristics import Launch
+from comfy_kitchen.ops.gemm.launch import HALVES, is_operand, launch, weight_chunks
 from comfy_kitchen.ops.gemm.layer import check_layer, float_linear, layer_result, layer_shape
 from comfy_kitchen.ops.gemm.tuning import find_gemm
 from comfy_kitchen.runtime import devices
@@ -20,6 +22,9 @@ from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import Refusal, floats, row_limits_rule
 
 __all__ = ["fp16_linear"]
+
+# cuBLAS heeds torch's flag too, so the kernel gains only the pass that it saves, and must keep the GPU busy.
+_LEAST_FILL = 0.8
 
 
 def fp16_linear(
@@ -47,14 +52,17 @@ def fp16_linear(
     return _FP16.into(out, backend, x, weight, bias, residual, residual_scale)
 
 
+def _saves_a_pass(epilogue: Epilogue) -> bool:
+    """cuBLAS needs a pass of its own for a residual, and for the bias of a result with gaps."""
+    return epilogue.residual is not None or (epilogue.bias is not None and not epilogue.out.is_contiguous())
+
+
 def float_gemm(kernels: Kernels | None, x: Tensor, weight: Tensor, epilogue: Epilogue) -> None:
     """Two matrices and a result of one dtype. The epilogue has no scales. `kernels` is None for PyTorch."""
     _, _, bias, residual, residual_scale, out = epilogue
     if out.numel() == 0:
         return
-    # cuBLAS needs a pass of its own for a residual, and for the bias of a result with gaps.
-    saves_a_pass = residual is not None or (bias is not None and not out.is_contiguous())
-    if saves_a_pass and kernels is not None and x.dtype in HALVES:
+    if _saves_a_pass(epilogue) and kernels is not None and x.dtype in HALVES:
         gemm = find_gemm("float", devices.device_info(x.device), x.shape[0], weight.shape[0], weight.shape[1])
         if gemm and is_operand(x) and is_operand(weight):
             gemm(kernels, x, weight, epilogue)
@@ -85,6 +93,19 @@ def _check(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | No
     check_layer(x, weight.shape[0], weight.shape[1], bias, residual=residual, residual_scale=scale)
 
 
+def _why_not_in_fp16(x: Tensor, weight: Tensor) -> str | None:
+    if not (len(x) and len(weight) and is_operand(x) and is_operand(weight)):
+        return "x and weight must have rows, made of whole, aligned vectors of 16 bytes"
+    return fp16_accumulation.why_not(x, len(x), len(weight), _LEAST_FILL)
+
+
+def _handover(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, residual_scale: Tensor | None
+) -> tuple[str, str, bool] | None:
+    reason = residual is not None and fp16_accumulation.can_gain(x) and _why_not_in_fp16(as_matrix(x), weight)
+    return ("fp16_gemm_mma", reason, False) if reason else None
+
+
 def _linear(
     kernels: Kernels | None,
     x: Tensor,
@@ -96,7 +117,18 @@ def _linear(
     out: Tensor | None = None,
 ) -> Tensor:
     out = layer_result(x, weight.shape[0], x.dtype) if out is None else out
-    float_gemm(kernels, as_matrix(x), weight, epilogue_for(out, bias, residual, residual_scale))
+    x, epilogue = as_matrix(x), epilogue_for(out, bias, residual, residual_scale)
+    if (
+        kernels is not None
+        and _saves_a_pass(epilogue)
+        and fp16_accumulation.can_gain(x)
+        and not _why_not_in_fp16(x, weight)
+    ):
+        launch(
+            kernels, Launch("fp16_gemm_mma", fp16_accumulation.tile_for(x, len(x), len(weight))), x, weight, epilogue
+        )
+    else:
+        float_gemm(kernels, x, weight, epilogue)
     return out
 
 
@@ -114,6 +146,7 @@ _FP16 = Op(
     formula=lambda x, weight, bias, residual, gate: add_residual(float_linear(x, weight, bias), residual, gate),
     eager=partial(_linear, None),
     native=_linear,
+    handover=_handover,
     native_rules=[row_limits_rule],
     result=lambda x, weight, *_: (layer_shape(x, weight.shape[0]), x.dtype),
 )

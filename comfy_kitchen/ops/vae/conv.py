@@ -1,4 +1,4 @@
-"""A VAE's convolution, by torch in the channels-last format, where cuDNN is fastest."""
+"""A VAE's convolution, by torch in the format where that is fastest, or with float16 accumulation where that is."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.common.arguments import for_each_axis
 from comfy_kitchen.ops.common.strides import columns_missing_for_amx
 from comfy_kitchen.ops.common.validation import require_broadcast, require_shape
+from comfy_kitchen.ops.gemm import fp16_accumulation
+from comfy_kitchen.ops.vae import implicit_gemm
 from comfy_kitchen.ops.vae.channels_last import as_channels_last, flat, is_channels_last, pixels_rule
-from comfy_kitchen.runtime import torch_compat
+from comfy_kitchen.runtime import devices, torch_compat
 from comfy_kitchen.runtime.derivatives import needs_derivative
 from comfy_kitchen.runtime.kernels import Kernels
 from comfy_kitchen.runtime.op import Op
@@ -95,14 +97,20 @@ def _shaped(residual: Tensor, result: Tensor) -> Tensor:
     return residual.view(residual.shape[-5:]).expand_as(result)
 
 
+def _in_fastest_format(tensor: Tensor) -> Tensor:
+    """cuDNN is fastest with the channels last. On a Radeon, MIOpen then takes four times as long."""
+    if torch.version.hip and (info := devices.device_info(tensor.device)).gfx and not info.is_cdna:
+        # Unlike `contiguous`, this also resets the strides of unit axes, from which torch guesses the format.
+        return tensor.to(memory_format=torch.contiguous_format)
+    return tensor.contiguous(memory_format=_FORMAT)
+
+
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Sequence[int]) -> Tensor:
     # A pointwise convolution is a matmul, with a row for each pixel.
     if weight.shape[2:] == (1, 1, 1) and (missing := columns_missing_for_amx(x, x.shape[1])):
         x, weight = (functional.pad(tensor, (0, 0, 0, 0, 0, 0, 0, missing)) for tensor in (x, weight))
     with torch_compat.without_autocast():
-        y = functional.conv3d(
-            x.contiguous(memory_format=_FORMAT), weight.contiguous(memory_format=_FORMAT), bias, stride
-        )
+        y = functional.conv3d(_in_fastest_format(x), _in_fastest_format(weight), bias, stride)
     y = y.contiguous(memory_format=_FORMAT)
     return y if residual is None else y.add_(_shaped(residual, y))
 
@@ -125,9 +133,23 @@ def _epilogue(kernels: Kernels, y: Tensor, bias: Tensor | None, residual: Tensor
     return out
 
 
+def _accumulates_in_fp16(x: Tensor, weight: Tensor, stride: Sequence[int]) -> bool:
+    return fp16_accumulation.can_gain(x) and not implicit_gemm.why_not(x, weight, _result_shape(x, weight, stride))
+
+
+def _handover(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Sequence[int], *_: Tensor
+) -> tuple[str, str, bool] | None:
+    reason = fp16_accumulation.can_gain(x) and implicit_gemm.why_not(x, weight, _result_shape(x, weight, stride))
+    return (implicit_gemm.KERNEL, reason, False) if reason else None
+
+
 def _native(
     kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, stride: Sequence[int]
 ) -> Tensor:
+    if _accumulates_in_fp16(x, weight, stride):
+        y = _new_result(x, weight, bias, residual, stride)
+        return implicit_gemm.convolve(kernels, x, weight, bias, residual, stride, y)
     y = _convolve(x, weight, None, None, stride)
     return _epilogue(kernels, y, bias, residual, y)
 
@@ -141,9 +163,13 @@ def _native_into(
     stride: Sequence[int],
     out: Tensor,
 ) -> None:
-    if is_channels_last(out) and not any(
-        term is not None and torch_compat.shares_storage(term, out) for term in (bias, residual)
-    ):
+    def is_apart(*terms: Tensor | None) -> bool:
+        return not any(term is not None and torch_compat.shares_storage(term, out) for term in terms)
+
+    in_fp16 = _accumulates_in_fp16(x, weight, stride)
+    if in_fp16 and out.is_contiguous(memory_format=_FORMAT) and is_apart(x, weight, bias, residual):
+        implicit_gemm.convolve(kernels, x, weight, bias, residual, stride, out)
+    elif not in_fp16 and is_channels_last(out) and is_apart(bias, residual):
         _epilogue(kernels, _convolve(x, weight, None, None, stride), bias, residual, out)
     else:
         out.copy_(_native(kernels, x, weight, bias, residual, stride))
@@ -169,6 +195,7 @@ _CONV = Op(
     native=_native,
     names=["x", "weight", "bias", "residual", "stride"],
     native_rules=[pixels_rule],
+    handover=_handover,
     fake=_new_result,
     prepare=lambda x, weight, bias, residual, stride: (x, weight, bias, residual, for_each_axis(stride, 3)),
 )
@@ -182,6 +209,7 @@ _INTO = Op(
     eager=_into,
     native=_native_into,
     native_rules=[pixels_rule],
+    handover=_handover,
     fake=lambda *_: None,
     any_device=["target"],
     overlapping_target="out",

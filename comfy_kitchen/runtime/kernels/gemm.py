@@ -119,6 +119,22 @@ class GemmKernels(Protocol):
     ) -> None:
         """The same for `int4_gemm_mma`."""
 
+    def fp16_gemm_mma(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        tile_m: int,
+        tile_n: int,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """Float16, with float16 accumulation."""
+
     def gemm_sm90(
         self,
         a: Tensor,

@@ -25,6 +25,8 @@ struct Tile {
   static constexpr int kFragsM = kM / kWarpsM / 16, kFragsN = kN / kWarpsN / 8;
   static constexpr int kKSteps = kKBytes / kKStepBytes, kChunksInRow = kKBytes / kChunkBytes;
   static constexpr int kOperandBytes = (kM + kN) * kKBytes;
+  static constexpr bool kPrefetchesWeight = true;
+  static constexpr int kRunBytes = 0;
   static_assert((kKBytes == 64 || kKBytes == 128) && kStages >= 2);
 
   static CK_DEVICE TileCoord warp_coord() {
@@ -142,7 +144,7 @@ class WeightPrefetcher {
   static constexpr int kLine = 128, kPrefetchDistance = 1024;
 
   CK_DEVICE void fetch(int byte) const {
-    if (byte < end_) prefetch_l2(row_ + byte);
+    if (Tile::kPrefetchesWeight && byte < end_) prefetch_l2(row_ + byte);
   }
 
   const uint8_t* row_;
@@ -184,6 +186,7 @@ constexpr int kSmemBytes = smem_bytes_on<Tile, WarpMma>(CK_CUDA_ARCH);
 //   issue(extra): issues the copy of those for the next stage
 //   Step: all that a K step needs in registers, with load(stage, step)
 //   mma(step)
+//   end_run(): after each kRunBytes of K but the last, if the tile has those
 template <class Tile, class A, class WarpMma>
 CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint32_t smem, WarpMma& warp_mma) {
   constexpr uint32_t kStageBytes = Tile::kOperandBytes + WarpMma::kExtraStageBytes;
@@ -210,8 +213,7 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
   uint32_t read_stage = smem;
   typename WarpMma::Step steps[2];
   steps[0].load(read_stage, 0);
-#pragma unroll 1
-  for (int k_offset = 0; k_offset < operands.k_bytes; k_offset += Tile::kKBytes) {
+  const auto multiply_stage = [&](int k_offset) {
     prefetcher.advance(k_offset);
 #pragma unroll
     for (int step = 0; step < Tile::kKSteps - 1; ++step) {
@@ -227,6 +229,15 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
     steps[0].load(read_stage, 0);
     load_stage(freed);
     warp_mma.mma(steps[1]);
+  };
+  // Two loops, since in one ptxas would predicate all of end_run() and issue it for every stage.
+#pragma unroll 1
+  for (int k_offset = 0;;) {
+    const int end = Tile::kRunBytes ? min(k_offset + Tile::kRunBytes, operands.k_bytes) : operands.k_bytes;
+#pragma unroll 1
+    for (; k_offset < end; k_offset += Tile::kKBytes) multiply_stage(k_offset);
+    if (end == operands.k_bytes) break;
+    if constexpr (Tile::kRunBytes > 0) warp_mma.end_run();
   }
   if constexpr (kHasCpAsync) cp_async_wait<0>();
   __syncthreads();
@@ -235,7 +246,8 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
 // The whole kernel. WarpMma also has `acc`, and finalize(tile), which runs between the mainloop and the epilogue. With
 // kPrefetchesEpilogue, the epilogue's scales are loaded into registers before the mainloop.
 template <class Tile, class A, class WarpMma>
-CK_DEVICE void gemm_tile(const Operands<Tile, A>& operands, const Epilogue& epilogue, TileCoord tile, WarpMma& warp_mma) {
+CK_DEVICE void gemm_tile(const Operands<Tile, A>& operands, const Epilogue& epilogue, TileCoord tile,
+                         WarpMma& warp_mma) {
   extern __shared__ __align__(128) uint8_t smem[];
   if constexpr (!WarpMma::kPrefetchesEpilogue) mainloop(operands, tile, smem_address(smem), warp_mma);
   const EpilogueLoader<Tile::kM, Tile::kN, Tile::kThreads> epilogue_loader(epilogue, tile, threadIdx.x);

@@ -8,6 +8,7 @@ from support.weights import relative_error
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli.measure import peak_bytes
+from comfy_kitchen.runtime import devices
 
 
 def padded(x, weight, bias, groups, pad, silu, zero_pad):
@@ -102,6 +103,25 @@ def test_convolution(ops, stride, dtype, layout, has_residual, outputs):
     for out in (got.new_empty(got.shape), torch.empty_like(got.mT).mT, *([residual] if has_residual else [])):
         assert ops.fp16_conv3d(x, weight, bias, residual, stride, out) is out
         assert torch.equal(out, got)
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+@pytest.mark.parametrize(("gfx", "channels_last"), [("gfx1201", False), ("gfx942", True)])
+def test_a_radeon_convolves_with_the_channels_first(monkeypatch, gfx, channels_last, taps):
+    x, weight = torch.randn(1, 4, 5, 6, 8).movedim(4, 1), torch.randn(6, taps, taps, taps, 8).movedim(4, 1)
+    want, conv3d, formats = F.conv3d(x, weight), F.conv3d, []
+
+    def noting(x, weight, *others):
+        formats.extend(tensor.stride(4) > 1 for tensor in (x, weight))
+        return conv3d(x, weight, *others)
+
+    monkeypatch.setattr(F, "conv3d", noting)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(devices, "device_info", lambda device: devices.describe_amd(gfx, (0, 0), 1))
+    got = ck.fp16_conv3d(x, weight)
+    assert formats == [channels_last] * 2
+    assert got.is_contiguous(memory_format=torch.channels_last_3d)
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
 
 
 def test_a_block_is_one_graph_and_has_gradients():
