@@ -35,6 +35,8 @@ class DeviceInfo(NamedTuple):
     has_int4_mma: bool = False  # on INT4 in hardware, which later cards only emulate
     has_fast_fp16_accumulation: bool = False  # a GeForce card, which has half the rate with float32 sums
     has_wgmma: bool = False  # with TMA
+    has_wmma: bool = False  # AMD's, on INT4, INT8, float16 and bfloat16
+    has_int4_dot: bool = False  # an RDNA card, whose WMMA or dot products take INT4 at twice the rate of INT8
 
     has_bf16: bool = False  # an NVIDIA card on which torch's fused attention and convolutions take bfloat16
     has_fp8_matmul: bool = False  # in torch
@@ -77,6 +79,8 @@ def describe_amd(gfx: str, capability: tuple[int, int], multiprocessors: int) ->
         capability,
         multiprocessors=multiprocessors,
         gfx=gfx,
+        has_wmma=gfx.startswith(("gfx11", "gfx120")),
+        has_int4_dot=gfx.startswith(("gfx103", "gfx11", "gfx120")),
         has_fp8_matmul=gfx.startswith(("gfx12", "gfx95")),  # an MI300 has one only for other FP8 formats than ours
         is_cdna=gfx.startswith(("gfx908", "gfx90a", "gfx94", "gfx95")),
     )

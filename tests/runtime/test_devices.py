@@ -99,6 +99,7 @@ PLANS = {
     "w4a8_int8_linear, 20 rows": "int8_gemm_simt" + " w4a8_gemv_mma" * 4,
     "w4a8_int8_linear, 70 rows": GEMM,
     "gemv_awq_w4a16, 20 rows": f"{UNPACK} {UNPACK}" + " awq_gemv_mma" * 3,
+    "gemv_awq_w4a16, 3 rows": "awq_gemv_simt awq_gemv_simt" + " awq_gemv_mma" * 3,
     "svdquant_w4a4_linear": f"{UNPACK} {UNPACK}" + " svdquant_gemm_mma" * 3,
     "int8_attention, head_dim 128": " ".join(
         f"int8_attention_{tier}" for tier in ("simt", "mma", "mma", "sm90", "mma")

@@ -56,10 +56,10 @@ def _cell(kernels, case, info):
         patch.setattr(int_mm, "has_int_mm", lambda device: False)
         op.native(planner, *op.bind(*case.arguments, **case.options))
     tier, kernel = planner.plans[-1][:2] if planner.plans else ("torch", "")
-    if scaled or (witness.matmul and tier != "mma"):
+    if scaled or (witness.matmul and not kernel.startswith("svdquant_gemm")):
         return "scaled" if scaled else "torch"
-    if kernel in ("int8_gemm_simt", "int8_attention_simt"):
-        return "wmma" if info.gfx.startswith(("gfx11", "gfx12")) else "dot"
+    if kernel.endswith(("_gemm_simt", "_attention_simt")):
+        return "wmma" if info.has_wmma else "dot"
     return tier
 
 

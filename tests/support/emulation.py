@@ -63,6 +63,8 @@ def _compile(source, macro, folder):
     target = folder / f"{macro}-{'-'.join(relative.parts)}.o"
     rule = target.with_suffix(".d")
     options = [*_FLAGS, *_INCLUDES, "-DCK_HIP", f"-D{macro}", "-MMD", "-MT", "object", "-MF", rule]
+    if source.parent.name == "simt":
+        options += ["-include", "wmma.h"]
 
     def included():
         return [ROOT / path for path in shlex.split(rule.read_text().replace("\\\n", " "))[1:]]

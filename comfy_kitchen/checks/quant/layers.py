@@ -85,7 +85,7 @@ def _groups(inputs: Inputs, k: int = K) -> tuple[torch.Tensor, torch.Tensor]:
 def awq(inputs: Inputs) -> Iterator[Case]:
     weight = *_groups(inputs), inputs.floats(K // 64, N, std=0.03)
     yield Case("dequantize_awq_w4a16", weight)
-    for label, x in _rows(inputs):
+    for label, x in [("1 row", inputs.floats(1, K)), *_rows(inputs)]:
         yield Case("gemv_awq_w4a16", (x, *weight, inputs.floats(N)), label=label)
 
 
@@ -98,6 +98,8 @@ def svdquant(inputs: Inputs) -> Iterator[Case]:
     tokens, token_scales, low_rank = eager("quantize_svdquant_w4a4", x, smooth, down, 16)
     yield Case("quantize_svdquant_w4a4", (x, smooth, down, 16))
     yield Case("scaled_mm_svdquant_w4a4", (tokens, codes, token_scales, scales, low_rank, up, bias), limit=LIMIT)
+    unsigned = tokens, codes, token_scales, scales, low_rank, up, bias, True
+    yield Case("scaled_mm_svdquant_w4a4", unsigned, label="unsigned", limit=LIMIT)
     yield Case("dequantize_svdquant_w4a4", (codes, scales, smooth, down, up))
     yield Case("svdquant_w4a4_linear", (x, codes, scales, smooth, down, up, bias), limit=_NIBBLE_LIMIT)
     if devices.device_info(inputs.device).has_mma:

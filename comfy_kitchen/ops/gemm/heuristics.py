@@ -114,6 +114,7 @@ INT8_BY_INT4_GEMM: KernelTable[[int], Configure] = KernelTable(
 )
 INT4_GEMM: KernelTable[[int], Configure] = KernelTable(
     Kernel("int4_gemm_mma", lambda info, m: info.has_mma, _int4_mma, lambda info, m: m > MAX_GEMV_ROWS),
+    Kernel("int4_gemm_simt", lambda info, m: info.has_int4_dot, lambda *_: [Launch("int4_gemm_simt")]),
     Kernel("int8_input", lambda info, m: True, lambda *_: []),
 )
 FLOAT_GEMM: KernelTable[[int], Configure] = KernelTable(

@@ -20,13 +20,15 @@ from comfy_kitchen.ops.gemm.heuristics import takes_gemv
 from comfy_kitchen.ops.gemm.launch import as_operand, is_operand
 from comfy_kitchen.ops.gemm.layer import check_layer, float_linear, layer_result, layer_shape
 from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime.devices import DeviceInfo
+from comfy_kitchen.runtime.kernel_table import Kernel, KernelTable
 from comfy_kitchen.runtime.kernels import Kernels
 from comfy_kitchen.runtime.op import Op
 from comfy_kitchen.runtime.rules import floats, row_limits_rule
 
 __all__ = ["dequantize_awq_w4a16", "gemv_awq_w4a16"]
 
-_KERNEL_VECTOR = 32
+_MMA_VECTOR, _MAX_SIMT_ROWS = 32, 8
 
 
 def dequantize_awq_w4a16(
@@ -113,11 +115,17 @@ def _linear_formula(
     return float_linear(x.to(wscales.dtype), dequantize_awq_w4a16(qweight, wscales, wzeros, group_size), bias)
 
 
-def _has_gemv(x: Tensor, qweight: Tensor, group_size: int) -> bool:
-    info = devices.device_info(x.device)
+def _takes_mma_gemv(info: DeviceInfo, x: Tensor, group_size: int) -> bool:
     has_dtype = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and info.has_bf16_mma)
-    is_whole_vectors = group_size % _KERNEL_VECTOR == 0 and len(qweight) > 0 and is_operand(qweight)
-    return len(x) > 0 and takes_gemv(info, len(x)) and has_dtype and is_whole_vectors
+    return takes_gemv(info, len(x)) and has_dtype and group_size % _MMA_VECTOR == 0
+
+
+# What runs is the name of the binding.
+_GEMV: KernelTable[[Tensor, int], str | None] = KernelTable(
+    Kernel("awq_gemv_mma", _takes_mma_gemv, "awq_gemv_mma"),
+    Kernel("awq_gemv_simt", lambda info, x, group_size: len(x) <= _MAX_SIMT_ROWS, "awq_gemv_simt"),
+    Kernel("dequantize", lambda info, x, group_size: True, None),
+)
 
 
 def _linear(
@@ -134,9 +142,10 @@ def _linear(
     dtype = wscales.dtype
     epilogue = epilogue_for(layer_result(x, len(qweight), dtype) if out is None else out, bias)
     x = as_matrix(x if x.dtype == dtype else saturate(x.float(), dtype))
-    if kernels is not None and _has_gemv(x, qweight, group_size):
+    is_readable = kernels is not None and len(x) > 0 and len(qweight) > 0 and is_operand(qweight)
+    if is_readable and (gemv := _GEMV.select(devices.device_info(x.device), x, group_size).run):
         scales, zeros = wscales.contiguous(), wzeros.to(dtype).contiguous()
-        kernels.awq_gemv_mma(as_operand(x), qweight, int(group_size), scales, zeros, *epilogue)
+        getattr(kernels, gemv)(as_operand(x), qweight, int(group_size), scales, zeros, *epilogue)
         return epilogue.out
 
     def dequantize(chunk: slice) -> Tensor:

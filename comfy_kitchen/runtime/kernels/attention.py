@@ -282,3 +282,27 @@ class AttentionKernels(Protocol):
         *plane_windows: int,
     ) -> None:
         """`plane_windows` is empty, or has a height and a width for each plane of keys."""
+
+    def neighborhood_attention_simt(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        scale: float,
+        time_queries: int,
+        time_border: int,
+        time_keys: int,
+        time_window: int,
+        height_queries: int,
+        height_border: int,
+        height_keys: int,
+        height_window: int,
+        width_queries: int,
+        width_border: int,
+        width_keys: int,
+        width_window: int,
+        /,
+        *plane_windows: int,
+    ) -> None:
+        """The same on WMMA. Only RDNA3 and RDNA4 may launch it."""

@@ -51,6 +51,20 @@ class GemmKernels(Protocol):
     ) -> None:
         """INT8 without mma.sync. An int32 `out` gets the accumulator itself."""
 
+    def int4_gemm_simt(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """Both operands are signed nibbles, without mma.sync."""
+
     def int8_gemm_mma(
         self,
         a: Tensor,
@@ -171,6 +185,25 @@ class GemmKernels(Protocol):
     ) -> None:
         """W4A4 with group scales, plus `low_rank @ up.T`."""
 
+    def svdquant_gemm_simt(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        a_scales: Tensor,
+        weight_scales: Tensor,
+        low_rank: Tensor,
+        up: Tensor,
+        unsigned: bool,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """The same without mma.sync."""
+
     def int8_gemv_mma(
         self,
         a: Tensor,
@@ -235,3 +268,20 @@ class GemmKernels(Protocol):
         /,
     ) -> None:
         """16-bit floats by an AWQ weight, for M up to 32."""
+
+    def awq_gemv_simt(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        group_size: int,
+        scales: Tensor,
+        zeros: Tensor,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """Any floats by an AWQ weight, for M up to 8."""

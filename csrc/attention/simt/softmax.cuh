@@ -70,7 +70,7 @@ class TileSoftmax {
     TileFragment probs[kKeyTiles];
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile)
-      probs[tile] = TileFragment::from_halves(compute_probs(scores[2 * tile]), compute_probs(scores[2 * tile + 1]));
+      probs[tile] = TileFragment::from_halves({{compute_probs(scores[2 * tile]), compute_probs(scores[2 * tile + 1])}});
     row_sum_ = fmaf(static_cast<float>(row_sum), block_scale, row_sum_);
 #pragma unroll
     for (int tile = 0; tile < kHeadDim / kTileSize; ++tile) {

@@ -99,6 +99,24 @@ def test_the_epilogue_after_torchs_matmul_as_on_an_mi300(layer, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layer", "rows", "kernel"),
+    [
+        *(("w4a4", rows, "int4_gemm_simt") for rows in (3, 300)),
+        *(("svdquant", rows, "svdquant_gemm_simt") for rows in (3, 300)),
+        *(("awq", rows, "awq_gemv_simt") for rows in (1, 7)),
+    ],
+)
+def test_the_4_bit_kernels_of_rdna2_run_on_any_card(layer, rows, kernel, monkeypatch):
+    name, arguments = call_of(layer, rows, 768, 1280, "cuda")
+    want = getattr(ck, name)(**arguments, backend="eager")
+    monkeypatch.setattr(devices, "device_info", lambda device: devices.describe_amd("gfx1030", (0, 0), 1))
+    monkeypatch.setattr(ck.registry, "choices", {})
+    assert ck.explain(name, **arguments).kernel == kernel
+    assert relative_error(getattr(ck, name)(**arguments, backend=GPU_BACKEND), want) < torch.finfo(BF16).eps
+
+
+@pytest.mark.gpu
 def test_explain_says_when_the_matmul_is_torchs():
     (name, awq), int8 = call_of("awq", 99, device="cuda"), call_of("int8", 99, device="cuda")[1]
     assert "the matmul is torch's addmm" in str(ck.explain(name, **awq))

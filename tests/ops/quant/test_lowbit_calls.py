@@ -21,7 +21,7 @@ CALLS = {
     "dequantize_svdquant_w4a4": "int4_groups_to_floats",
     "svdquant_w4a4_linear": "svdquant_activations",
     "dequantize_awq_w4a16": "int4_groups_to_floats",
-    "gemv_awq_w4a16": "int4_groups_to_floats",
+    "gemv_awq_w4a16": "awq_gemv_simt",
 }
 every_call = pytest.mark.parametrize("call", CALLS)
 

@@ -1,4 +1,4 @@
-"""The kernel of neighborhood attention, and what it serves."""
+"""The kernels of neighborhood attention, and what they serve."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _MAX_HEAD_DIM, _MAX_PLANES, _MAX_TOKENS = 128, 256, 2**29
 def unsupported_reason(q: Tensor, k: Tensor, windows: Sequence[int] = ()) -> tuple[str, str] | None:
     """An argument, and why the kernel cannot take it."""
     info = devices.device_info(q.device)
-    if not info.has_mma:
-        return "__hardware__", "neighborhood attention has a kernel only for NVIDIA's tensor cores, from RTX 20 on"
-    if q.dtype != torch.float16 and not (q.dtype == torch.bfloat16 and info.has_bf16_mma):
-        return "q", "the kernel takes float16, and from RTX 30 on bfloat16"
+    if not (info.has_mma or info.has_wmma):
+        return "__hardware__", "neighborhood attention has kernels only for tensor cores, from RTX 20 and RDNA3 on"
+    if q.dtype != torch.float16 and not (q.dtype == torch.bfloat16 and (info.has_bf16_mma or info.has_wmma)):
+        return "q", "the kernel takes float16, and from RTX 30 and RDNA3 on bfloat16"
     if q.shape[5] % 8 or q.shape[5] > _MAX_HEAD_DIM:
         return "q", f"the kernel takes a head_dim that is a multiple of 8, up to {_MAX_HEAD_DIM}"
     if q.numel() == 0 or k.shape[1:4].numel() > _MAX_TOKENS or max(q.numel(), k.numel()) >> 31 >= q.shape[5]:
@@ -54,7 +54,8 @@ def attend(
     time_border, height_border, width_border = borders
     plane_windows = [size for window in windows for size in window[1:]] if len(windows) > 1 else []
     out = new_like(q)
-    kernels.neighborhood_attention_mma(
+    has_wmma = devices.device_info(q.device).has_wmma
+    (kernels.neighborhood_attention_simt if has_wmma else kernels.neighborhood_attention_mma)(
         _as_tokens(q),
         _as_tokens(k),
         _as_tokens(v),

@@ -73,7 +73,8 @@ def _joined_width(columns: int, rank: int) -> int:
 def _stays_in_nibbles(out: Tensor, columns: int) -> bool:
     info = devices.device_info(out.device)
     is_faster = not info.has_wgmma or len(out) <= _MAX_SM90_ROWS
-    return info.has_bf16_mma and out.dtype in HALVES and 0 < columns <= _MAX_KERNEL_COLUMNS and is_faster
+    has_kernel = info.has_bf16_mma or info.has_int4_dot
+    return has_kernel and out.dtype in HALVES and 0 < columns <= _MAX_KERNEL_COLUMNS and is_faster
 
 
 def matmul(
@@ -85,7 +86,8 @@ def matmul(
     epilogue, columns = epilogue_for(out, bias), weight_shape(tokens.codes)[1]
     if kernels and tokens.scales.dtype == out.dtype and _stays_in_nibbles(out, columns):
         a, b = tokens.for_kernel(torch.float32), weight.for_kernel(out.dtype)
-        kernels.svdquant_gemm_mma(a.codes, b.codes, a.scales, b.scales, a.low_rank, b.low_rank, unsigned, *epilogue)
+        gemm = kernels.svdquant_gemm_mma if devices.device_info(out.device).has_mma else kernels.svdquant_gemm_simt
+        gemm(a.codes, b.codes, a.scales, b.scales, a.low_rank, b.low_rank, unsigned, *epilogue)
         return
     row_bytes = _joined_width(columns, tokens.low_rank.shape[1]) * out.element_size()
     for chunk in weight_chunks(out.shape[1], row_bytes, share=2):

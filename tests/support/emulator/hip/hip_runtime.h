@@ -120,27 +120,3 @@ inline uint64_t __ballot(bool condition) {
   return bits;
 }
 inline bool __any(bool condition) { return __ballot(condition); }
-
-// A lane has row or column lane % 16 of each operand. On RDNA3 it has all 16 bytes, and the accumulator of every second
-// row; on RDNA4, half of the bytes, and that of 8 adjacent rows.
-template <class Fragment, class Acc>
-Acc emulated_wmma(bool a_is_signed, Fragment a, bool b_is_signed, Fragment b, Acc acc, bool) {
-  constexpr int kOwn = sizeof(Fragment);
-  Offer own = {};
-  memcpy(&own[0], &a, kOwn), memcpy(&own[4], &b, kOwn);
-  const Offer* const offers = exchange(own);
-  const int half = own_lane() / 16;
-  const auto element = [&](int operand, bool is_signed, int index, int k) -> int {
-    const int lane = index + 16 * (kOwn == 16 ? half : k / kOwn);
-    const uint8_t byte = reinterpret_cast<const uint8_t*>(&offers[lane][4 * operand])[k % kOwn];
-    return is_signed ? static_cast<int8_t>(byte) : byte;
-  };
-  for (int i = 0; i < 8; ++i) {
-    const int row = (kOwn == 16) != swaps_wmma_rows ? 2 * i + half : 8 * half + i;
-    for (int k = 0; k < 16; ++k)
-      acc[i] += element(0, a_is_signed, row, k) * element(1, b_is_signed, own_lane() % 16, k);
-  }
-  return acc;
-}
-#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32 emulated_wmma
-#define __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12 emulated_wmma

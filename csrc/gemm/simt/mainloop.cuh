@@ -1,11 +1,13 @@
-// INT8 GEMM on core/simt/int8_tile.cuh, for the cards without mma.sync. The weight is the A operand, which gives each
-// lane 8 adjacent columns of the output.
+// The mainloop of a @ weight.T on core/simt/int8_tile.cuh, for the cards without mma.sync. The weight is the A operand,
+// which gives each lane 8 adjacent columns of the output.
+#pragma once
+
+#include "core/scheduling.cuh"
 #include "core/simt/int8_tile.cuh"
 #include "gemm/arguments.h"
 #include "gemm/tile_scheduler.cuh"
 
-namespace ck::gemm {
-namespace {
+namespace ck::gemm::simt {
 
 // A warp takes kFragsM by kFragsN tiles of 16 x 16.
 template <int kFragsM_, int kFragsN_, int kWarpsM_, int kWarpsN, int kKBytes_>
@@ -15,24 +17,32 @@ struct Tile {
   static constexpr int kThreads = kWarpsM * kWarpsN * kWarpSize;
   // The padding avoids bank conflicts.
   using Row = uint8_t[kKBytes + kTileSize];
+
+  // In the tile: the lane's first row, and the warp's first column.
+  static CK_DEVICE int lane_row() { return threadIdx.x / kWarpSize % kWarpsM * kFragsM * kTileSize + tile_column(); }
+  static CK_DEVICE int warp_column() { return threadIdx.x / kWarpSize / kWarpsM * kFragsN * kTileSize; }
 };
 
 using LargeTile = Tile<4, 2, 2, 4, 64>;
-using SmallTile = Tile<1, 1, 1, 4, 256>;
-constexpr int kMaxSmallTileM = 64;
 
-struct Operand {
+// Row-major bytes.
+struct Rows {
   const uint8_t* data;
   int64_t stride;
   int rows;
+
+  static Rows of(const View& matrix) {
+    return {static_cast<const uint8_t*>(matrix.data), matrix.strides[0], static_cast<int>(matrix.rows())};
+  }
+  CK_DEVICE const uint8_t* at(int row, int byte) const { return data + row * stride + byte; }
 };
 
-template <class Tile>
-struct Params {
-  Operand a, weight;
+template <class Tile, class Weight = Rows>
+struct Operands {
+  Rows a;
+  Weight weight;
   int k_bytes;
   TileScheduler<Tile::kM, Tile::kN> scheduler;
-  Epilogue epilogue;
 };
 
 // A thread's part of an operand's next K tile, which waits in registers while this one is multiplied.
@@ -40,11 +50,12 @@ template <class Tile, int kRows>
 class RegisterStage {
  public:
   // What is out of bounds becomes zero.
+  template <class Operand>
   CK_DEVICE void load(const Operand& operand, int first_row, int first_byte, int k_bytes) {
 #pragma unroll
     for (int i = 0; i < kVecs; ++i) {
       const bool valid = first_row + row(i) < operand.rows && first_byte + byte() < k_bytes;
-      vecs_[i] = valid ? Vec::load(operand.data + (first_row + row(i)) * operand.stride + first_byte + byte()) : Vec{};
+      vecs_[i] = valid ? Vec::load(operand.at(first_row + row(i), first_byte + byte())) : Vec{};
     }
   }
 
@@ -64,8 +75,22 @@ class RegisterStage {
   Vec vecs_[kVecs];
 };
 
+// A K tile of both operands, in shared memory.
+template <class Tile>
+struct SharedTile {
+  __align__(16) typename Tile::Row a[Tile::kM], weight[Tile::kN];
+
+  CK_DEVICE TileFragment a_fragment(int i_m, int byte) const {
+    return TileFragment::load(&a[Tile::lane_row() + i_m * kTileSize][byte]);
+  }
+  CK_DEVICE TileOperandA weight_fragment(int i_n, int byte) const {
+    return TileOperandA([&](int row) { return &weight[Tile::warp_column() + i_n * kTileSize + row][byte]; });
+  }
+};
+
 // For an output of any alignment and dtype. Rolled by shifting the accumulator along.
-CK_DEVICE void store_scalars(const Epilogue& epilogue, int row, int first, int32_t (&acc)[kTileAcc]) {
+template <class Acc>
+CK_DEVICE void store_scalars(const Epilogue& epilogue, int row, int first, Acc (&acc)[kTileAcc]) {
 #pragma unroll 1
   for (int column = first; column < min(first + kTileAcc, epilogue.n); ++column) {
     epilogue.store_one(row, column, acc[0], false);
@@ -75,8 +100,8 @@ CK_DEVICE void store_scalars(const Epilogue& epilogue, int row, int first, int32
 }
 
 // The rows are 16 apart.
-template <int kFragsM>
-CK_DEVICE void store_tile(const Epilogue& epilogue, int first_row, int column, int32_t (&acc)[kFragsM][kTileAcc]) {
+template <class Acc, int kFragsM>
+CK_DEVICE void store_columns(const Epilogue& epilogue, int first_row, int column, Acc (&acc)[kFragsM][kTileAcc]) {
   if (column >= epilogue.n) return;
   const auto load = [&](const ColumnVector& values, float fallback) {
     return make_floats<kTileAcc>([&](int i) { return values.at(min(column + i, epilogue.n - 1), fallback); });
@@ -102,76 +127,33 @@ CK_DEVICE void store_tile(const Epilogue& epilogue, int first_row, int column, i
   }
 }
 
-template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads) int8_kernel(const Params<Tile> params) {
-  __shared__ __align__(16) typename Tile::Row a[Tile::kM], weight[Tile::kN];
-  const TileCoord tile = params.scheduler[blockIdx.x];
-  const int warp = threadIdx.x / kWarpSize, lane_row = warp % Tile::kWarpsM * Tile::kFragsM * kTileSize + tile_column();
-  const int warp_column = warp / Tile::kWarpsM * Tile::kFragsN * kTileSize;
+// `mma` has the accumulator. For each K tile it gets `load(first_byte)` while the one before is multiplied, `store()`
+// between two barriers, and `multiply(shared)`. `finalize()` comes last.
+template <class Tile, class Weight, class Mma>
+CK_DEVICE void gemm_tile(const Operands<Tile, Weight>& operands, const Epilogue& epilogue, TileCoord tile, Mma& mma) {
+  __shared__ SharedTile<Tile> shared;
   RegisterStage<Tile, Tile::kM> next_a;
   RegisterStage<Tile, Tile::kN> next_weight;
   const auto prefetch = [&](int byte) {
-    next_a.load(params.a, tile.row, byte, params.k_bytes);
-    next_weight.load(params.weight, tile.column, byte, params.k_bytes);
+    next_a.load(operands.a, tile.row, byte, operands.k_bytes);
+    next_weight.load(operands.weight, tile.column, byte, operands.k_bytes);
+    mma.load(byte);
   };
-  int32_t acc[Tile::kFragsN][Tile::kFragsM][kTileAcc] = {};
   prefetch(0);
 #pragma unroll 1
-  for (int k_offset = 0; k_offset < params.k_bytes; k_offset += Tile::kKBytes) {
+  for (int k_offset = 0; k_offset < operands.k_bytes; k_offset += Tile::kKBytes) {
     __syncthreads();
-    next_a.store(a), next_weight.store(weight);
+    next_a.store(shared.a), next_weight.store(shared.weight), mma.store();
     __syncthreads();
     prefetch(k_offset + Tile::kKBytes);
-#pragma unroll 1
-    for (int byte = 0; byte < Tile::kKBytes; byte += kTileSize) {
-      TileFragment columns[Tile::kFragsM];
-#pragma unroll
-      for (int i_m = 0; i_m < Tile::kFragsM; ++i_m)
-        columns[i_m] = TileFragment::load(&a[lane_row + i_m * kTileSize][byte]);
-#pragma unroll
-      for (int i_n = 0; i_n < Tile::kFragsN; ++i_n) {
-        const TileOperandA rows([&](int row) { return &weight[warp_column + i_n * kTileSize + row][byte]; });
-#pragma unroll
-        for (int i_m = 0; i_m < Tile::kFragsM; ++i_m) rows.mma(int8_t{}, acc[i_n][i_m], columns[i_m]);
-      }
-    }
+    mma.multiply(shared);
   }
+  mma.finalize();
 #pragma unroll
-  for (int i_n = 0; i_n < Tile::kFragsN; ++i_n)
-    store_tile(params.epilogue, tile.row + lane_row, tile.column + warp_column + i_n * kTileSize + tile_row(),
-               acc[i_n]);
+  for (int i_n = 0; i_n < Tile::kFragsN; ++i_n) {
+    store_columns(epilogue, tile.row + Tile::lane_row(),
+                  tile.column + Tile::warp_column() + i_n * kTileSize + tile_row(), mma.acc[i_n]);
+  }
 }
 
-struct Launch {
-  View a, weight;
-  Epilogue epilogue;
-
-  Plan plan() const { return {"simt", "int8_gemm_simt"}; }
-
-  void operator()(Stream stream) const {
-    a.rows() <= kMaxSmallTileM ? start<SmallTile>(stream) : start<LargeTile>(stream);
-  }
-
-  template <class Tile>
-  void start(Stream stream) const {
-    const auto operand = [](const View& matrix) {
-      return Operand{static_cast<const uint8_t*>(matrix.data), matrix.strides[0], static_cast<int>(matrix.rows())};
-    };
-    const Params<Tile> params{
-        operand(a), operand(weight), static_cast<int>(a.columns()), {a.rows(), weight.rows()}, epilogue};
-    launch(int8_kernel<Tile>, params.scheduler.count(), Tile::kThreads, stream, params);
-  }
-};
-
-void int8_gemm_simt(Call& call) {
-  const Tensor a = as_operand(call.tensor("a").dtype_is(DType::kInt8));
-  require_no_overflow(a, a.columns());
-  const Tensor given = call.tensor("weight").dtype_is(DType::kInt8), weight = as_operand(given);
-  given.shape_is({weight.rows(), a.columns()});
-  call.run(Launch{a, weight, read_epilogue(call, a.rows(), weight.rows(), true)});
-}
-
-const Binding kBinding("int8_gemm_simt", int8_gemm_simt);
-
-}  // namespace
-}  // namespace ck::gemm
+}  // namespace ck::gemm::simt
