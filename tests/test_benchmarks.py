@@ -46,7 +46,7 @@ def test_new_results_are_stale_until_one_command_shows_them(tree):
     drop_in(tree, "step-upstream", rows={"flux/int8": STEP | {"ms": 190.0}})
     drop_in(tree, "shapes", us={"attention/sdxl": 50, "attention/sdxl/cudnn": 75})
     drop_in(tree, "shapes-upstream", us={"attention/sdxl": 100})
-    sweep = {"cuDNN/512": 4, "ours/512": 2}
+    sweep = {f"{head_dim}/{name}/512": us for head_dim in (64, 128) for name, us in (("cuDNN", 4), ("ours", 2))}
     drop_in(tree, "attention_sweep", us=sweep, error=dict.fromkeys(sweep, 0.01))
 
     assert "Stale: performance.md, performance.svg, attention.svg." in report(tree, "--check").stderr
