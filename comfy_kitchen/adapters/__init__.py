@@ -1,4 +1,4 @@
-"""LoRA, LoHa, LoKr, OFT, DoRA and IA3. All are plain PyTorch, and so differentiable in every tensor and compilable."""
+"""LoRA, LoHa, LoKr, OFT, DoRA and IA3. All are differentiable in every tensor and compilable."""
 
 from comfy_kitchen.adapters.low_rank import loha_bypass, loha_merge, lokr_bypass, lokr_merge, lora_bypass, lora_merge
 from comfy_kitchen.adapters.rescaling import channel_scale, oft_apply, weight_decompose

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.ops.common.chunking import scratch_chunks
+from comfy_kitchen.ops.gemm.merge import ELEMENT_BYTES
 from comfy_kitchen.runtime import torch_compat
 from comfy_kitchen.runtime.autocast import concatenate
-
-# Of a chunk's temporaries, for each element, if all are float32.
-ELEMENT_BYTES = 12
 
 
 def weight_chunks(rows: int, columns: int, element_bytes: int = ELEMENT_BYTES) -> list[slice]:

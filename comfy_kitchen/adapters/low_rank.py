@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from comfy_kitchen.adapters.chunking import ELEMENT_BYTES, assemble, is_plain_call, weight_chunks
+from comfy_kitchen.adapters.chunking import assemble, is_plain_call, weight_chunks
 from comfy_kitchen.ops.common.strides import with_zeros_after_rows
 from comfy_kitchen.ops.common.validation import Operands, require_shape
+from comfy_kitchen.ops.gemm.merge import add_terms, conversion_bytes, merge_low_rank
 
 
 def _matmul_dtype(*tensors: Tensor) -> torch.dtype:
@@ -75,20 +76,10 @@ def _as_matrix(weight: Tensor, shape: tuple[int, int]) -> Tensor:
     return weight.reshape(shape)
 
 
-def _add(matrix: Tensor, terms: Sequence[Tensor], scale: float, out: Tensor | None = None) -> Tensor:
-    """Adds one term, or the product of two."""
-    if len(terms) == 1:
-        return torch.add(matrix, terms[0], alpha=scale, out=out)
-    return torch.addcmul(matrix, terms[0], terms[1], value=scale, out=out)
-
-
-def _conversion_bytes(matrix: Tensor, factor: Tensor) -> int:
-    """For each element of a sum. A CPU converts mixed dtypes through copies, and a GPU as it reads."""
-    return 0 if matrix.is_cuda or matrix.dtype == factor.dtype else ELEMENT_BYTES
-
-
 def _merge_in_chunks(matrix: Tensor, terms_of: Callable[[slice], Sequence[Tensor]], scale: float) -> Tensor:
-    return assemble(lambda rows: _add(matrix[rows], terms_of(rows), scale), weight_chunks(*matrix.shape), matrix.dtype)
+    return assemble(
+        lambda rows: add_terms(matrix[rows], terms_of(rows), scale), weight_chunks(*matrix.shape), matrix.dtype
+    )
 
 
 def _merge_matmuls(matrix: Tensor, ups: Sequence[Tensor], downs: Sequence[Tensor], scale: float) -> Tensor:
@@ -97,15 +88,8 @@ def _merge_matmuls(matrix: Tensor, ups: Sequence[Tensor], downs: Sequence[Tensor
 
     if not is_plain_call(matrix, *ups, *downs):
         return _merge_in_chunks(matrix, terms_of, scale)
-    merged, held, conversion_bytes = matrix.new_empty(matrix.shape), [], _conversion_bytes(matrix, ups[0])
-    if ups[0].dtype == matrix.dtype:
-        # The result has room for the first matmul.
-        held = [torch.mm(with_zeros_after_rows(ups[0]), downs[0], out=merged)]
-        ups, downs = ups[1:], downs[1:]
-    element_bytes = sum(up.element_size() for up in ups) + conversion_bytes
-    for rows in weight_chunks(len(matrix), matrix.shape[1], element_bytes):
-        _add(matrix[rows], [*(whole[rows] for whole in held), *terms_of(rows)], scale, merged[rows])
-    return merged
+    second_up, second_down = (ups[1], downs[1]) if len(ups) > 1 else (None, None)
+    return merge_low_rank(matrix, ups[0], downs[0], second_up, second_down, float(scale))
 
 
 def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: Tensor | None = None) -> Tensor:
@@ -227,9 +211,9 @@ def _merge_kronecker(matrix: Tensor, w1: Tensor, w2: Tensor, scale: float) -> Te
     """A row of Δ is a row of w1, stretched, times a row of w2, tiled."""
     blocks = matrix.reshape(len(w1), len(w2), matrix.shape[1])
     merged, stretched = blocks.new_empty(blocks.shape), w1.repeat_interleave(w2.shape[1], 1)[:, None]
-    element_bytes = w2.element_size() + len(w1) * _conversion_bytes(matrix, w2)
+    element_bytes = w2.element_size() + len(w1) * conversion_bytes(matrix, w2)
     for rows in weight_chunks(len(w2), matrix.shape[1], element_bytes):
-        _add(blocks[:, rows], [stretched, w2[rows].repeat(1, w1.shape[1])], scale, merged[:, rows])
+        add_terms(blocks[:, rows], [stretched, w2[rows].repeat(1, w1.shape[1])], scale, merged[:, rows])
     return merged
 
 

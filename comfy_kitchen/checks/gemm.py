@@ -81,3 +81,10 @@ def float_linear(inputs: Inputs) -> Iterator[Case]:
         depth = DEEP_K // 2  # as many bytes, since a CPU is slow at these dtypes
         operands = inputs.floats(DEEP_M, depth), inputs.floats(DEEP_N, depth, std=0.05)
         yield Case("fp16_linear", operands, gated_residual(inputs, DEEP_M, DEEP_N), EVERY_TILE, contexts=launches)
+
+
+def merges(inputs: Inputs) -> Iterator[Case]:
+    weight = inputs.floats(70, N)
+    first, second = ((inputs.floats(70, rank), inputs.floats(rank, N, std=0.2)) for rank in (72, 4))
+    yield Case("merge_low_rank", (weight, *first, None, None, 0.5), label="LoRA")
+    yield Case("merge_low_rank", (weight, *first, *second, 0.5), label="LoHa")

@@ -3,6 +3,7 @@
 from comfy_kitchen.ops.attention import *  # noqa: F403
 from comfy_kitchen.ops.decoding import *  # noqa: F403
 from comfy_kitchen.ops.gemm.float_gemm import *  # noqa: F403
+from comfy_kitchen.ops.gemm.merge import *  # noqa: F403
 from comfy_kitchen.ops.gemm.mm_int8 import *  # noqa: F403
 from comfy_kitchen.ops.gemm.prologue import *  # noqa: F403
 from comfy_kitchen.ops.geometry import *  # noqa: F403
@@ -23,6 +24,7 @@ from comfy_kitchen.ops.quant.svdquant.ops import *  # noqa: F403
 from comfy_kitchen.ops.quant.w4a4 import *  # noqa: F403
 from comfy_kitchen.ops.quant.w4a8.linear import *  # noqa: F403
 from comfy_kitchen.ops.quant.w4a8.ops import *  # noqa: F403
+from comfy_kitchen.ops.quant.weight_only import *  # noqa: F403
 from comfy_kitchen.ops.rowwise import fused as _fused  # noqa: F401
 from comfy_kitchen.ops.rowwise import norm_rope as _norm_rope  # noqa: F401
 from comfy_kitchen.ops.rowwise.memmove import *  # noqa: F403

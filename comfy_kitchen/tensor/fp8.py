@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.ops import dequantize_per_tensor_fp8, quantize_per_tensor_fp8, scaled_mm_fp8
+from comfy_kitchen.ops.quant.fp8 import quantize_fp8_with_scale
 from comfy_kitchen.runtime.dtypes import FP8
 from comfy_kitchen.runtime.torch_compat import shares_storage
 from comfy_kitchen.tensor.declaration import Format
@@ -22,7 +23,7 @@ from comfy_kitchen.tensor.params import LayoutParams
 from comfy_kitchen.tensor.quantized import QuantizedTensor
 from comfy_kitchen.tensor.registration import register_layout_class, register_shortcut
 from comfy_kitchen.tensor.scales import Scale, aligned, scales_to_fit, tensor_scale
-from comfy_kitchen.tensor.stochastic import fp8_quantizer, is_seed, round_stochastically
+from comfy_kitchen.tensor.stochastic import is_seed, round_stochastically
 
 
 class TensorCoreFP8Layout(QuantizedLayout):
@@ -72,13 +73,14 @@ class TensorCoreFP8Layout(QuantizedLayout):
         """
         if dtype not in FP8:
             raise ValueError(f"dtype: must be torch.float8_e4m3fn or torch.float8_e5m2, not {dtype}")
-        scale = tensor_scale(tensor, scale, torch.finfo(dtype).max)
-        divisor = aligned(scale, tensor.shape)
-        qdata = quantize_per_tensor_fp8(tensor, divisor, dtype)
+        if isinstance(scale, Tensor) and scale.numel() == 1 and scale.dtype == torch.float32:
+            qdata, scale = quantize_fp8_with_scale(tensor, scale.detach(), dtype)
+        else:
+            scale = tensor_scale(tensor, scale, torch.finfo(dtype).max)
+            qdata = quantize_per_tensor_fp8(tensor, aligned(scale, tensor.shape), dtype)
         if is_seed(stochastic_rounding) and tensor.numel():
-            scales, run = _scale_of_each_run(divisor, tensor.shape)
-            runs = qdata.view(-1, run), tensor.reshape(-1, run)
-            round_stochastically(*runs, scales, run, fp8_quantizer(dtype), stochastic_rounding)
+            scales, run = _scale_of_each_run(aligned(scale, tensor.shape), tensor.shape)
+            round_stochastically(qdata.view(-1, run), tensor.reshape(-1, run), scales, stochastic_rounding)
         return qdata, cls.Params(scale=scale, orig_dtype=tensor.dtype, orig_shape=tuple(tensor.shape))
 
     @classmethod
@@ -91,6 +93,10 @@ class TensorCoreFP8Layout(QuantizedLayout):
             scale = scale.t() if scale.ndim == 2 else scale
             return dequantize_per_tensor_fp8(qdata.t(), scale, params.orig_dtype).t()
         return dequantize_per_tensor_fp8(qdata, scale, params.orig_dtype)
+
+    @classmethod
+    def _weight_only_scales(cls, params: Params) -> tuple[Tensor, None] | None:
+        return (params.scale, None) if params.scale.numel() == 1 else None
 
     @classmethod
     def linear_quantized_input(

@@ -236,6 +236,11 @@ class QuantizedLayout(ABC):
         return {}
 
     @classmethod
+    def _weight_only_scales(cls, params: Any) -> tuple[Tensor | None, Tensor | None] | None:
+        """The scales that `weight_only_linear` takes beside the codes, if it can read this weight."""
+        return None
+
+    @classmethod
     def _requantize(cls, qtensor: QuantizedTensor, values: Tensor, options: dict[str, Any]) -> tuple[Tensor, Any]:
         return cls.quantize(values, **{**cls.requantize_kwargs(qtensor), **options})
 

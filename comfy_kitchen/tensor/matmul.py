@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from comfy_kitchen.ops import fp16_linear
+from comfy_kitchen.ops.common.strides import as_matrix
 from comfy_kitchen.ops.gemm.launch import weight_chunks
+from comfy_kitchen.ops.quant.weight_only import beats_dequantizing, weight_only_linear
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.dtypes import FLOATS
 from comfy_kitchen.runtime.torch_compat import in_dual_level
 from comfy_kitchen.tensor.dispatch import aten
@@ -55,7 +58,8 @@ def quantized_input_ops(layout: type[QuantizedLayout]) -> dict[Any, Handler]:
 
     def route(x: Any, weight: Any, for_mm: bool, bias: Tensor | None) -> Tensor | None:
         if not isinstance(x, QuantizedTensor) and isinstance(weight, QuantizedTensor):
-            return _linear_in_chunks(x, weight, for_mm, bias)
+            result = _linear_of_few_rows(x, weight, for_mm, bias)
+            return _linear_in_chunks(x, weight, for_mm, bias) if result is None else result
         if not (has_layout(x, layout) and has_layout(weight, layout)) or is_transposed(x) or x.dtype not in FLOATS:
             return None
         if not hasattr(weight._params, "transposed"):
@@ -68,6 +72,28 @@ def quantized_input_ops(layout: type[QuantizedLayout]) -> dict[Any, Handler]:
         return matmul(x, weight._qdata, weight._params, bias) if is_transposed(weight) == for_mm else None
 
     return _handlers(route, dequantizes_input=False)
+
+
+def _linear_of_few_rows(x: Tensor, weight: QuantizedTensor, for_mm: bool, bias: Tensor | None) -> Tensor | None:
+    """A float matmul that reads the codes themselves. None where dequantizing first is faster, or the only way."""
+    if not x.is_cuda or not all(isinstance(extent, int) for extent in (*x.shape, *weight.shape)):
+        return None
+    outputs, inputs = reversed(weight.shape) if for_mm else weight.shape
+    layout, info = weight.layout_cls, devices.device_info(x.device)
+    if not beats_dequantizing(info, x.dtype, x.shape[:-1].numel(), outputs, inputs, layout.SWIZZLED_SCALES):
+        return None
+    weight = transpose(weight, (weight,), {}) if for_mm else weight
+    codes = weight._qdata
+    # A subclass with a `dequantize` of its own may mean other values by the same codes.
+    owner = next(cls for cls in layout.__mro__ if "dequantize" in vars(cls))
+    if "_weight_only_scales" not in vars(owner) or is_transposed(weight) or not codes.is_contiguous():
+        return None
+    width = codes.shape[-1] * (2 if codes.dtype == torch.uint8 else 1)
+    if (*codes.shape[:-1], width) != (outputs, inputs) or not (scales := layout._weight_only_scales(weight._params)):
+        return None
+    scale, block_scales = scales
+    result = weight_only_linear(as_matrix(x), codes, scale, block_scales, None if bias is None else bias.to(x.dtype))
+    return result.view(*x.shape[:-1], outputs)
 
 
 def _linear_in_chunks(x: Tensor, weight: QuantizedTensor, for_mm: bool, bias: Tensor | None) -> Tensor | None:

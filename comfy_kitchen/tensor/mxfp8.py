@@ -9,16 +9,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from comfy_kitchen.float_utils import e8m0_to_f32, from_blocked
 from comfy_kitchen.ops import dequantize_mxfp8, quantize_mxfp8, scaled_mm_mxfp8
-from comfy_kitchen.ops.quant.mxfp8 import E8M0
+from comfy_kitchen.ops.quant.mxfp8 import E8M0, quantize_mxfp8_stochastic
 from comfy_kitchen.tensor.block_scaled import BlockScaledLayout
 from comfy_kitchen.tensor.declaration import Format, StoredField
 from comfy_kitchen.tensor.experts import dequantize_experts
 from comfy_kitchen.tensor.params import LayoutParams
 from comfy_kitchen.tensor.quantized import QuantizedTensor
 from comfy_kitchen.tensor.registration import register_layout_class
-from comfy_kitchen.tensor.stochastic import fp8_quantizer, is_seed, round_stochastically
+from comfy_kitchen.tensor.stochastic import is_seed
 
 
 class TensorCoreMXFP8Layout(BlockScaledLayout):
@@ -59,10 +58,11 @@ class TensorCoreMXFP8Layout(BlockScaledLayout):
             The codes, float8_e4m3fn, and the `Params`.
         """
         shape = tuple(tensor.shape)
-        qdata, scale = quantize_mxfp8(tensor, pad_32x=cls.get_padded_shape(shape) != shape)
+        needs_padding = cls.get_padded_shape(shape) != shape
         if is_seed(stochastic_rounding):
-            scales = e8m0_to_f32(from_blocked(scale, len(qdata), qdata.shape[1] // cls._BLOCK))
-            round_stochastically(qdata, tensor, scales, cls._BLOCK, fp8_quantizer(qdata.dtype), stochastic_rounding)
+            qdata, scale = quantize_mxfp8_stochastic(tensor, needs_padding, stochastic_rounding)
+        else:
+            qdata, scale = quantize_mxfp8(tensor, pad_32x=needs_padding)
         return qdata, cls.Params(scale=scale, orig_dtype=tensor.dtype, orig_shape=shape)
 
     @classmethod
@@ -70,6 +70,10 @@ class TensorCoreMXFP8Layout(BlockScaledLayout):
         if qdata.ndim == 3:
             return dequantize_experts(TensorCoreMXFP8Layout.dequantize, qdata, params)
         return dequantize_mxfp8(qdata, params.scale, params.orig_dtype)
+
+    @classmethod
+    def _weight_only_scales(cls, params: Params) -> tuple[None, Tensor]:
+        return None, params.scale.view(torch.uint8)
 
     @classmethod
     def linear_quantized_input(

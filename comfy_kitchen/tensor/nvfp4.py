@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from comfy_kitchen.float_utils import F4_E2M1_MAX, F8_E4M3_MAX, from_blocked
+from comfy_kitchen.float_utils import F4_E2M1_MAX, F8_E4M3_MAX
 from comfy_kitchen.ops import dequantize_nvfp4, quantize_nvfp4, scaled_mm_nvfp4
-from comfy_kitchen.ops.common.float8 import decode_float8
+from comfy_kitchen.ops.quant.nvfp4 import quantize_nvfp4_stochastic
 from comfy_kitchen.tensor.block_scaled import BlockScaledLayout
 from comfy_kitchen.tensor.declaration import Format, StoredField
 from comfy_kitchen.tensor.experts import dequantize_experts
@@ -19,7 +19,7 @@ from comfy_kitchen.tensor.params import LayoutParams
 from comfy_kitchen.tensor.quantized import QuantizedTensor
 from comfy_kitchen.tensor.registration import register_layout_class
 from comfy_kitchen.tensor.scales import Scale, tensor_scale
-from comfy_kitchen.tensor.stochastic import is_seed, quantize_e2m1, round_stochastically
+from comfy_kitchen.tensor.stochastic import is_seed
 
 
 class TensorCoreNVFP4Layout(BlockScaledLayout):
@@ -64,10 +64,10 @@ class TensorCoreNVFP4Layout(BlockScaledLayout):
         shape = tuple(tensor.shape)
         needs_padding = cls.get_padded_shape(shape) != shape
         scale = tensor_scale(tensor, scale, F8_E4M3_MAX * F4_E2M1_MAX)
-        qdata, block_scale = quantize_nvfp4(tensor, scale, pad_16x=needs_padding)
         if is_seed(stochastic_rounding):
-            scales = decode_float8(from_blocked(block_scale, len(qdata), qdata.shape[1] * 2 // cls._BLOCK)) * scale
-            round_stochastically(qdata, tensor, scales, cls._BLOCK, quantize_e2m1, stochastic_rounding)
+            qdata, block_scale = quantize_nvfp4_stochastic(tensor, scale, needs_padding, stochastic_rounding)
+        else:
+            qdata, block_scale = quantize_nvfp4(tensor, scale, pad_16x=needs_padding)
         return qdata, cls.Params(scale=scale, orig_dtype=tensor.dtype, orig_shape=shape, block_scale=block_scale)
 
     @classmethod
@@ -79,6 +79,10 @@ class TensorCoreNVFP4Layout(BlockScaledLayout):
     @classmethod
     def get_plain_tensors(cls, qtensor: QuantizedTensor) -> tuple[Tensor, Tensor, Tensor]:
         return qtensor._qdata, qtensor._params.scale, qtensor._params.block_scale
+
+    @classmethod
+    def _weight_only_scales(cls, params: Params) -> tuple[Tensor, Tensor]:
+        return params.scale, params.block_scale.view(torch.uint8)
 
     @classmethod
     def linear_quantized_input(

@@ -70,7 +70,7 @@ def test_every_case_passes(amd, card, family):
     for dtype in FLOATS:
         found = outcomes(amd, family, dtype)
         assert {name: outcome.summary for name, outcome in found.items() if not outcome.passed} == {}
-        lacks_kernels = family == "float_linear" or (family, card) == ("neighborhood", "CDNA")
+        lacks_kernels = family in ("float_linear", "merge", "weight_only") or (family, card) == ("neighborhood", "CDNA")
         assert all(outcome.kernels for outcome in found.values()) or lacks_kernels
 
 

@@ -34,7 +34,12 @@ VALID = {
         "eps": 0.1,
     },
     "rope": dict(split_half=False, epsilon=0.1, **rope_side("q"), **rope_side("k")),
-    "quantize_fp8": {"x": empty(4, 64), "scale": empty(dtype=torch.float32), "out": empty(4, 64, dtype=FP8)},
+    "quantize_fp8": {
+        "x": empty(4, 64),
+        "scale": empty(dtype=torch.float32),
+        "out": empty(4, 64, dtype=FP8),
+        "scale_copy": None,
+    },
     "dequantize_fp8": {"x": empty(4, 64, dtype=FP8), "scale": empty(1), "out": empty(4, 64)},
     "quantize_int8_rowwise": {
         "x": empty(4, 64),

@@ -39,6 +39,7 @@ _INCLUDES = [f"-I{folder}" for folder in (EMULATOR.relative_to(ROOT), SOURCES.re
 _EMULATED_MMA = [
     SOURCES / "decoding/mma/split_kv.cu",
     SOURCES / "attention/neighborhood/mma/attention.cu",
+    SOURCES / "gemm/mma/merge.cu",
     EMULATOR / "attention_mma.cpp",
 ]
 

@@ -106,3 +106,15 @@ def svdquant(inputs: Inputs) -> Iterator[Case]:
         (tokens, token_scales), (codes, scales) = _groups(inputs, DEEP_K), _groups(inputs, DEEP_K)
         deep = tokens, codes, token_scales, scales, inputs.floats(N, 16, dtype=low_rank.dtype), up, bias
         yield Case("scaled_mm_svdquant_w4a4", deep, label="deep", limit=LIMIT)
+
+
+def weight_only(inputs: Inputs) -> Iterator[Case]:
+    """Deep enough for the kernel's stages to be used twice."""
+    weight, bias, scale = inputs.floats(80, 640, std=0.1), inputs.floats(80), inputs.scales().fill_(2**-8)
+    codes, blocks = eager("quantize_nvfp4", weight, scale)
+    formats = {
+        "FP8": (5, eager("quantize_per_tensor_fp8", weight, scale), scale, None),
+        "NVFP4": (40, codes, scale, blocks.view(torch.uint8)),
+    }
+    for label, (rows, *stored) in formats.items():
+        yield Case("weight_only_linear", (inputs.floats(rows, 640), *stored, bias), label=label)

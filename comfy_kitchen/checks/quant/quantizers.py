@@ -22,6 +22,7 @@ def fp8(inputs: Inputs) -> Iterator[Case]:
     for label, dtype in (("e4m3", torch.float8_e4m3fn), ("e5m2", torch.float8_e5m2)):
         codes = eager("quantize_per_tensor_fp8", x, scale, dtype)
         yield Case("quantize_per_tensor_fp8", (x, scale, dtype), label=label)
+        yield Case("quantize_fp8_with_scale", (x, scale, dtype), label=label)
         yield Case("dequantize_per_tensor_fp8", (codes, scale, inputs.dtype), label=label)
         yield Case("stochastic_rounding_fp8", (x, inputs.codes(20, 256).view(torch.uint8), dtype), label=label)
 
@@ -51,6 +52,7 @@ def nvfp4(inputs: Inputs) -> Iterator[Case]:
     x, weight, scale = inputs.floats(32, 256), inputs.floats(128, 256), inputs.scales(size=0.004)
     a, b = ((codes, scale, blocks) for codes, blocks in (eager("quantize_nvfp4", y, scale) for y in (x, weight)))
     yield Case("quantize_nvfp4", (x, scale))
+    yield Case("quantize_nvfp4_stochastic", (x, scale, False, 7))
     yield Case("dequantize_nvfp4", (*a, inputs.dtype))
     yield Case("scaled_mm_nvfp4", (*_twice(a, b), inputs.floats(128), inputs.dtype))
 
@@ -61,6 +63,7 @@ def mxfp8(inputs: Inputs) -> Iterator[Case]:
     x, weight = inputs.floats(32, 256), inputs.floats(128, 256)
     a, b = (eager("quantize_mxfp8", y) for y in (x, weight))
     yield Case("quantize_mxfp8", (x,))
+    yield Case("quantize_mxfp8_stochastic", (x, False, 7))
     yield Case("dequantize_mxfp8", (*a, inputs.dtype))
     yield Case("scaled_mm_mxfp8", (*_twice(a, b), inputs.floats(128), inputs.dtype))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ValidationResult
 from comfy_kitchen.ops.common.chunking import block_elements, chunks, roundup, rows_within
+from comfy_kitchen.ops.common.random import round_stochastically
 from comfy_kitchen.ops.common.swizzle import TILE_ROWS, blocked_shape, from_blocked, to_blocked
 from comfy_kitchen.runtime.rules import MAX_NATIVE_EXTENT, Refusal
+
+# Takes blocks of float32 to whole numbers.
+Rounding = Callable[[Tensor], Tensor]
 
 
 def padded_shape(x: Tensor, block_size: int, pad: bool) -> tuple[int, int]:
@@ -59,16 +64,30 @@ def _chunks(matrix: Tensor, width: int) -> list[slice]:
     return tile_chunks(matrix.shape[0] if width and not matrix.is_meta else 0, width, block_elements(matrix))
 
 
+def _round_blocks(key: int, chunk: slice, blocks: Tensor) -> Tensor:
+    row_numbers = torch.arange(chunk.start, chunk.stop, device=blocks.device)[:, None]
+    return round_stochastically(blocks.flatten(1), key, row_numbers).view(blocks.shape)
+
+
 def quantize_blocks(
-    x: Tensor, codes: Tensor, scales: Tensor, block_size: int, quantize: Callable[[Tensor], tuple[Tensor, Tensor]]
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    block_size: int,
+    quantize: Callable[[Tensor, Rounding | None], tuple[Tensor, Tensor]],
+    key: int | None,
 ) -> None:
-    """`quantize` maps float32 (rows, blocks, size) to bytes: codes (rows, blocks, -1), scales (rows, blocks, 1)."""
+    """`quantize` maps float32 (rows, blocks, size) to bytes: codes (rows, blocks, -1), scales (rows, blocks, 1).
+
+    With a noise `key`, it is also given the stochastic rounding of those rows.
+    """
     codes, scales, width = codes.view(torch.uint8), flat_bytes(scales), roundup(x.shape[1], block_size)
     for chunk in _chunks(codes, width):
         values = x[chunk].float()
         padding = (0, width - values.shape[1], 0, chunk.stop - chunk.start - values.shape[0])
         values = torch.nn.functional.pad(values, padding) if any(padding) else values
-        chunk_codes, chunk_scales = quantize(values.unflatten(1, (-1, block_size)))
+        rounding = None if key is None else partial(_round_blocks, key, chunk)
+        chunk_codes, chunk_scales = quantize(values.unflatten(1, (-1, block_size)), rounding)
         codes[chunk] = chunk_codes.flatten(1)
         scales_of(scales, chunk, width // block_size).copy_(to_blocked(chunk_scales.squeeze(-1)))
 

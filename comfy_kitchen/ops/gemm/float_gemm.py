@@ -25,6 +25,8 @@ __all__ = ["fp16_linear"]
 
 # cuBLAS heeds torch's flag too, so the kernel gains only the pass that it saves, and must keep the GPU busy.
 _LEAST_FILL = 0.8
+# From here on, cuBLAS's wider choice of tiles gains more on an H100 than a pass for the bias costs.
+_DEEP_ROWS, _DEEP_INPUTS = 1024, 8192
 
 
 def fp16_linear(
@@ -62,7 +64,8 @@ def float_gemm(kernels: Kernels | None, x: Tensor, weight: Tensor, epilogue: Epi
     _, _, bias, residual, residual_scale, out = epilogue
     if out.numel() == 0:
         return
-    if _saves_a_pass(epilogue) and kernels is not None and x.dtype in HALVES:
+    is_deep = residual is None and x.shape[0] >= _DEEP_ROWS and x.shape[1] >= _DEEP_INPUTS
+    if _saves_a_pass(epilogue) and not is_deep and kernels is not None and x.dtype in HALVES:
         gemm = find_gemm("float", devices.device_info(x.device), x.shape[0], weight.shape[0], weight.shape[1])
         if gemm and is_operand(x) and is_operand(weight):
             gemm(kernels, x, weight, epilogue)

@@ -39,6 +39,13 @@ def quantize_per_tensor_fp8(
     return _QUANTIZE(backend, x, scale, output_type)
 
 
+def quantize_fp8_with_scale(
+    x: Tensor, scale: Tensor, output_type: torch.dtype, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`quantize_per_tensor_fp8` under one scale, and a copy of that beside the codes, for no second launch."""
+    return _WITH_SCALE(backend, x, scale, output_type)
+
+
 def dequantize_per_tensor_fp8(
     x: Tensor, scale: Tensor, output_type: torch.dtype = torch.bfloat16, *, backend: str | None = None
 ) -> Tensor:
@@ -149,8 +156,25 @@ def _stochastic_eager(x: Tensor, rng: Tensor, output_type: torch.dtype) -> Tenso
 
 def _quantize_native(kernels: Kernels, x: Tensor, scale: Tensor, output_type: torch.dtype) -> Tensor:
     out = new_like(x, output_type)
-    kernels.quantize_fp8(x.contiguous(), scale.to(x.device), out)
+    kernels.quantize_fp8(x.contiguous(), scale.to(x.device), out, None)
     return out
+
+
+def _with_scale_results(x: Tensor, scale: Tensor, output_type: torch.dtype) -> tuple[Tensor, Tensor]:
+    return new_like(x, output_type), scale.new_empty(scale.shape, device=x.device)
+
+
+def _with_scale_eager(x: Tensor, scale: Tensor, output_type: torch.dtype) -> tuple[Tensor, Tensor]:
+    copy = scale.new_empty(scale.shape, device=x.device).copy_(scale)
+    return _quantize_eager(x, copy, output_type), copy
+
+
+def _with_scale_native(kernels: Kernels, x: Tensor, scale: Tensor, output_type: torch.dtype) -> tuple[Tensor, Tensor]:
+    if not x.numel():
+        return _with_scale_eager(x, scale, output_type)
+    out, copy = _with_scale_results(x, scale, output_type)
+    kernels.quantize_fp8(x.contiguous(), scale.to(x.device), out, copy)
+    return out, copy
 
 
 def dequantize_fp8_native(kernels: Kernels, x: Tensor, scale: Tensor, output_type: torch.dtype) -> Tensor:
@@ -180,6 +204,18 @@ _QUANTIZE = Op(
     native=_quantize_native,
     native_rules=[_ONE_SCALE],
     fake=_result,
+    any_device=["scale"],
+)
+
+_WITH_SCALE = Op(
+    quantize_fp8_with_scale,
+    family="fp8",
+    schema="quantize_fp8_with_scale(Tensor x, Tensor scale, SymInt output_dtype_code) -> (Tensor, Tensor)",
+    params={"x": floats(), "scale": FLOAT32, "output_type": ParamConstraint(FP8)},
+    check=lambda x, scale, output_type: require_one_element(scale=scale),
+    eager=_with_scale_eager,
+    native=_with_scale_native,
+    fake=_with_scale_results,
     any_device=["scale"],
 )
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.common import block_scaled
-from comfy_kitchen.ops.common.float8 import decode_float8, encode_float8, saturating_product
+from comfy_kitchen.ops.common.float8 import decode_float8, encode_float8, saturating_product, step_at
 from comfy_kitchen.ops.common.microscaling import e8m0_to_f32
+from comfy_kitchen.ops.common.random import noise_key
 from comfy_kitchen.ops.common.strides import new_like, with_contiguous_rows
 from comfy_kitchen.ops.common.swizzle import blocked_shape
 from comfy_kitchen.ops.gemm import scaled_mm
@@ -39,6 +40,13 @@ def quantize_mxfp8(x: Tensor, pad_32x: bool = False, *, backend: str | None = No
         with NaN or infinity dequantizes as NaN.
     """
     return _QUANTIZE(backend, x, pad_32x)
+
+
+def quantize_mxfp8_stochastic(
+    x: Tensor, pad_32x: bool, seed: int, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`quantize_mxfp8` with the same scales, and codes that a positive `seed` rounds without bias."""
+    return _STOCHASTIC(backend, x, pad_32x, seed)
 
 
 def dequantize_mxfp8(
@@ -102,23 +110,27 @@ def _quantize_results(x: Tensor, pad: bool) -> tuple[Tensor, Tensor]:
     )
 
 
-def _quantize_chunk(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_chunk(blocks: Tensor, rounding: block_scaled.Rounding | None) -> tuple[Tensor, Tensor]:
     amax = blocks.abs().amax(-1, keepdim=True)
     # 448 is 1.75 * 2^8, and the addend carries into the exponent just where the significand is above 1.75.
     exponents = ((amax.view(torch.int32) + 0x1FFFFF) >> 23).sub_(8).clamp_min_(1)
     exponents.masked_fill_(~amax.isfinite(), 255).masked_fill_(amax == 0, 0)
     reciprocal = ((254 - exponents).clamp_min_(0) << 23).view(torch.float32)
-    return encode_float8((blocks * reciprocal).masked_fill_(amax == 0, 0), _E4M3), exponents.to(torch.uint8)
+    values = (blocks * reciprocal).masked_fill_(amax == 0, 0)
+    if rounding:
+        step = step_at(values, _E4M3)
+        values = rounding(values.abs().div_(step)).mul_(step).copysign_(values)
+    return encode_float8(values, _E4M3), exponents.to(torch.uint8)
 
 
-def _quantize(kernels: Kernels | None, x: Tensor, pad: bool) -> tuple[Tensor, Tensor]:
+def _quantize(kernels: Kernels | None, x: Tensor, pad: bool, seed: int = 0) -> tuple[Tensor, Tensor]:
     """Here and below, `kernels` is None for the PyTorch version."""
-    data, scales = results = _quantize_results(x, pad)
+    (data, scales), key = _quantize_results(x, pad), noise_key(seed)
     if kernels is None:
-        block_scaled.quantize_blocks(x, data, scales, BLOCK_SIZE, _quantize_chunk)
+        block_scaled.quantize_blocks(x, data, scales, BLOCK_SIZE, _quantize_chunk, key)
     else:
-        kernels.quantize_mxfp8(with_contiguous_rows(x), data, scales.view(torch.uint8))
-    return results
+        kernels.quantize_mxfp8(with_contiguous_rows(x), data, scales.view(torch.uint8), key is not None, key or 0)
+    return data, scales
 
 
 def _check_operand(name: str, data: Tensor, scales_name: str, scales: Tensor) -> None:
@@ -181,7 +193,7 @@ def _matmul(
 _DATA = ParamConstraint(frozenset({_E4M3}), shape_rules=(ExactDims(2),))
 _BLOCK_SCALES = ParamConstraint(frozenset({E8M0 or torch.uint8, torch.uint8}))
 
-_QUANTIZE = Op(
+_QUANTIZE: Op[tuple[Tensor, Tensor], Tensor, bool] = Op(
     quantize_mxfp8,
     family="mxfp8",
     schema="quantize_mxfp8(Tensor x, bool pad_32x) -> (Tensor, Tensor)",
@@ -191,6 +203,18 @@ _QUANTIZE = Op(
     native=_quantize,
     native_rules=[block_scaled.tile_limits_rule],
     fake=_quantize_results,
+)
+
+_STOCHASTIC: Op[tuple[Tensor, Tensor], Tensor, bool, int] = Op(
+    quantize_mxfp8_stochastic,
+    family="mxfp8",
+    schema="quantize_mxfp8_stochastic(Tensor x, bool pad_32x, SymInt seed) -> (Tensor, Tensor)",
+    params={"x": floats(ExactDims(2))},
+    check=lambda x, pad, seed: _check_quantize(x, pad),
+    eager=partial(_quantize, None),
+    native=_quantize,
+    native_rules=[block_scaled.tile_limits_rule],
+    fake=lambda x, pad, seed: _quantize_results(x, pad),
 )
 
 _DEQUANTIZE = Op(

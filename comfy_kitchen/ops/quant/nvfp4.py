@@ -11,6 +11,7 @@ from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.common import block_scaled
 from comfy_kitchen.ops.common.float8 import decode_float8, encode_float8, is_normal, saturating_product
 from comfy_kitchen.ops.common.microscaling import F4_E2M1_MAX, fp4_x2_to_f32, pack_uint4
+from comfy_kitchen.ops.common.random import noise_key
 from comfy_kitchen.ops.common.strides import with_contiguous_rows
 from comfy_kitchen.ops.common.swizzle import blocked_shape
 from comfy_kitchen.ops.gemm import scaled_mm
@@ -52,6 +53,13 @@ def quantize_nvfp4(
         with NaN or infinity gets NaN as its scale.
     """
     return _QUANTIZE(backend, x, per_tensor_scale, epsilon, pad_16x, hi_first)
+
+
+def quantize_nvfp4_stochastic(
+    x: Tensor, per_tensor_scale: Tensor, pad_16x: bool, seed: int, *, backend: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """`quantize_nvfp4` with the same scales, and codes that a positive `seed` rounds without bias."""
+    return _STOCHASTIC(backend, x, per_tensor_scale, pad_16x, seed)
 
 
 def dequantize_nvfp4(
@@ -110,7 +118,7 @@ def scaled_mm_nvfp4(
     return _MATMUL(backend, a, b, tensor_scale_a, tensor_scale_b, block_scale_a, block_scale_b, bias, out_dtype, alpha)
 
 
-def _check_quantize(x: Tensor, scale: Tensor, epsilon: float, pad: bool, hi_first: bool) -> None:
+def _check_quantize(x: Tensor, scale: Tensor, pad: bool) -> None:
     require_one_element(per_tensor_scale=scale)
     if not pad:
         block_scaled.require_whole_blocks("x", x.shape[1], BLOCK_SIZE, "; pad_16x=True pads it")
@@ -128,7 +136,14 @@ def _nearest_e2m1(magnitudes: Tensor) -> Tensor:
     return torch.minimum(codes, (magnitudes * 0.5).round_().add_(4)).clamp_max_(7)
 
 
-def _quantize_chunk(scale: Tensor, hi_first: bool, blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _position_in_e2m1(magnitudes: Tensor) -> Tensor:
+    """The code, with the fraction of the way to the next."""
+    return torch.minimum(torch.minimum(magnitudes * 2, magnitudes + 2), magnitudes * 0.5 + 4).clamp_max_(7)
+
+
+def _quantize_chunk(
+    scale: Tensor, hi_first: bool, blocks: Tensor, rounding: block_scaled.Rounding | None
+) -> tuple[Tensor, Tensor]:
     magnitudes = blocks.abs()
     amax = magnitudes.amax(-1, keepdim=True)
     # By a tensor, because a GPU would turn division by a Python number into multiplication by its reciprocal.
@@ -136,24 +151,30 @@ def _quantize_chunk(scale: Tensor, hi_first: bool, blocks: Tensor) -> tuple[Tens
     wanted = (sixth / scale).masked_fill_(sixth == 0, 0).masked_fill_(~amax.isfinite(), torch.nan)
     scales = encode_float8(wanted, _E4M3)
     step = scale * decode_float8(scales.view(_E4M3))
-    codes = _nearest_e2m1(magnitudes.div_(step)).add_(blocks.signbit(), alpha=8)
+    magnitudes.div_(step)
+    codes = rounding(_position_in_e2m1(magnitudes)) if rounding else _nearest_e2m1(magnitudes)
+    codes.add_(blocks.signbit(), alpha=8)
     return pack_uint4(codes.masked_fill_(~(step > 0), 0).to(torch.uint8), hi_first), scales
 
 
-def _quantize_eager(x: Tensor, scale: Tensor, epsilon: float, pad: bool, hi_first: bool) -> tuple[Tensor, Tensor]:
-    results = _quantize_results(x, pad)
-    block_scaled.quantize_blocks(
-        x, *results, BLOCK_SIZE, partial(_quantize_chunk, one_number(scale, x.device), hi_first)
-    )
-    return results
-
-
-def _quantize_native(
-    kernels: Kernels, x: Tensor, scale: Tensor, epsilon: float, pad: bool, hi_first: bool
+def _quantize(
+    kernels: Kernels | None, x: Tensor, scale: Tensor, pad: bool, seed: int = 0, hi_first: bool = True
 ) -> tuple[Tensor, Tensor]:
-    codes, scales = results = _quantize_results(x, pad)
-    kernels.quantize_nvfp4(with_contiguous_rows(x), codes, scales, scale.to(x.device), hi_first)
-    return results
+    """Here and below, `kernels` is None for the PyTorch version."""
+    (codes, scales), key = _quantize_results(x, pad), noise_key(seed)
+    if kernels is None:
+        quantize = partial(_quantize_chunk, one_number(scale, x.device), hi_first)
+        block_scaled.quantize_blocks(x, codes, scales, BLOCK_SIZE, quantize, key)
+    else:
+        rows = with_contiguous_rows(x)
+        kernels.quantize_nvfp4(rows, codes, scales, scale.to(x.device), hi_first, key is not None, key or 0)
+    return codes, scales
+
+
+def _quantize_to_nearest(
+    kernels: Kernels | None, x: Tensor, scale: Tensor, epsilon: float, pad: bool, hi_first: bool
+) -> tuple[Tensor, Tensor]:
+    return _quantize(kernels, x, scale, pad, hi_first=hi_first)
 
 
 def _check_operand(name: str, codes: Tensor, scales_name: str, scales: Tensor) -> None:
@@ -182,7 +203,6 @@ def _dequantize_chunk(scale: Tensor, dtype: torch.dtype, hi_first: bool, codes: 
 def _dequantize(
     kernels: Kernels | None, qx: Tensor, scale: Tensor, block_scales: Tensor, dtype: torch.dtype, hi_first: bool
 ) -> Tensor:
-    """Here and below, `kernels` is None for the PyTorch version."""
     out = _dequantize_result(qx, dtype)
     if kernels is None:
         dequantize = partial(_dequantize_chunk, one_number(scale, qx.device), dtype, hi_first)
@@ -267,11 +287,25 @@ _QUANTIZE = Op(
     schema="quantize_nvfp4(Tensor x, Tensor per_tensor_scale, float epsilon, bool pad_16x, bool hi_first)"
     " -> (Tensor, Tensor)",
     params={"x": floats(ExactDims(2)), "per_tensor_scale": FLOAT32},
-    check=_check_quantize,
-    eager=_quantize_eager,
-    native=_quantize_native,
+    check=lambda x, scale, epsilon, pad, hi_first: _check_quantize(x, scale, pad),
+    eager=partial(_quantize_to_nearest, None),
+    native=_quantize_to_nearest,
     native_rules=[block_scaled.tile_limits_rule],
     fake=lambda x, scale, epsilon, pad, hi_first: _quantize_results(x, pad),
+    any_device=["per_tensor_scale"],
+)
+
+_STOCHASTIC: Op[tuple[Tensor, Tensor], Tensor, Tensor, bool, int] = Op(
+    quantize_nvfp4_stochastic,
+    family="nvfp4",
+    schema="quantize_nvfp4_stochastic(Tensor x, Tensor per_tensor_scale, bool pad_16x, SymInt seed)"
+    " -> (Tensor, Tensor)",
+    params={"x": floats(ExactDims(2)), "per_tensor_scale": FLOAT32},
+    check=lambda x, scale, pad, seed: _check_quantize(x, scale, pad),
+    eager=partial(_quantize, None),
+    native=_quantize,
+    native_rules=[block_scaled.tile_limits_rule],
+    fake=lambda x, scale, pad, seed: _quantize_results(x, pad),
     any_device=["per_tensor_scale"],
 )
 

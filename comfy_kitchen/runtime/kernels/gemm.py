@@ -285,3 +285,28 @@ class GemmKernels(Protocol):
         /,
     ) -> None:
         """Any floats by an AWQ weight, for M up to 8."""
+
+    def merge_low_rank_mma(
+        self,
+        weight: Tensor,
+        up: Tensor,
+        down: Tensor,
+        second_up: Tensor | None,
+        second_down: Tensor | None,
+        scale: float,
+        out: Tensor,
+        /,
+    ) -> None:
+        """`weight + scale * (up @ down) * (second_up @ second_down)`. An `up` has zeros to fill its last vector."""
+
+    def weight_only_gemm_sm90(
+        self,
+        x: Tensor,
+        codes: Tensor,
+        scale: Tensor | None,
+        block_scales: Tensor | None,
+        bias: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """16-bit floats by a weight in FP8 (`scale`), MXFP8 (`block_scales`) or NVFP4 (both)."""

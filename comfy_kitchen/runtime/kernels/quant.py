@@ -11,8 +11,8 @@ class QuantKernels(Protocol):
     def amax_scale(self, x: Tensor, largest_code: float, scale: Tensor, /) -> None:
         """Writes the scale that maps the amax of `x` to `largest_code`."""
 
-    def quantize_fp8(self, x: Tensor, scale: Tensor, out: Tensor, /) -> None:
-        """FP8 under one scale."""
+    def quantize_fp8(self, x: Tensor, scale: Tensor, out: Tensor, scale_copy: Tensor | None, /) -> None:
+        """FP8 under one scale, which it can also copy."""
 
     def dequantize_fp8(self, x: Tensor, scale: Tensor, out: Tensor, /) -> None:
         """The inverse of `quantize_fp8`."""
@@ -21,7 +21,15 @@ class QuantKernels(Protocol):
         """Rounds to FP8 with one random byte per element."""
 
     def quantize_nvfp4(
-        self, x: Tensor, codes: Tensor, block_scales: Tensor, per_tensor_scale: Tensor, hi_first: bool, /
+        self,
+        x: Tensor,
+        codes: Tensor,
+        block_scales: Tensor,
+        per_tensor_scale: Tensor,
+        hi_first: bool,
+        stochastic: bool,
+        noise_key: int,
+        /,
     ) -> None:
         """Writes E2M1 codes and swizzled block scales."""
 
@@ -30,7 +38,9 @@ class QuantKernels(Protocol):
     ) -> None:
         """The inverse of `quantize_nvfp4`."""
 
-    def quantize_mxfp8(self, x: Tensor, codes: Tensor, block_scales: Tensor, /) -> None:
+    def quantize_mxfp8(
+        self, x: Tensor, codes: Tensor, block_scales: Tensor, stochastic: bool, noise_key: int, /
+    ) -> None:
         """Writes e4m3 codes and swizzled E8M0 block scales."""
 
     def dequantize_mxfp8(self, qx: Tensor, block_scales: Tensor, out: Tensor, /) -> None:

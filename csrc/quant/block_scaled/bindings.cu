@@ -33,7 +33,7 @@ const float* tensor_scale(Call& call) {
   return call.tensor("per_tensor_scale").dtype_is(DType::kFloat32).numel_is(1).as<float>();
 }
 
-// The rest of the arguments, which `read_format` reads, are the format's own.
+// The arguments that `read_format` reads are the format's own.
 template <class QuantFormat, class ReadFormat>
 void quantize(Call& call, DType code_dtype, ReadFormat read_format) {
   const Tensor x = matrix(call, "x").floats();
@@ -41,8 +41,13 @@ void quantize(Call& call, DType code_dtype, ReadFormat read_format) {
   codes.require(codes.rows() >= x.rows() && codes.columns() * QuantFormat::kPerByte >= x.columns(), "must cover x");
   const Tensor scales = block_scales<QuantFormat>(call, codes).aligned(kVectorBytes);
   const QuantFormat format = read_format(call);
-  dispatch_float_type(
-      x.dtype, [&](auto element) { call.run(Quantize<QuantFormat, decltype(element)>(x, codes, scales, format)); });
+  const bool stochastic = call.flag("stochastic");
+  const auto key = static_cast<uint32_t>(call.integer("noise_key", 0, UINT32_MAX));
+  dispatch_float_type(x.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (stochastic) return call.run(Quantize<QuantFormat, T, Stochastic>(x, codes, scales, format, {key}));
+    call.run(Quantize<QuantFormat, T, Nearest>(x, codes, scales, format, {}));
+  });
 }
 
 template <class QuantFormat, class ReadFormat>

@@ -6,6 +6,7 @@
 
 #include "core/divide.cuh"
 #include "core/pack.cuh"
+#include "core/quantize.cuh"
 #include "core/reduce.cuh"
 #include "core/view.h"
 
@@ -115,21 +116,44 @@ struct Quantized {
   uint32_t scale;
 };
 
+struct Nearest {
+  CK_DEVICE Nearest at(const Coord&, int) const { return {}; }
+};
+
+// Rounds the elements of a row from `column` on to whole numbers.
+struct StochasticRun {
+  RowNoise noise;
+  uint32_t column;
+
+  CK_DEVICE float round(float value, int index) const {
+    return round_stochastic(Floats<1>{value}, noise, column + index)[0];
+  }
+};
+
+struct Stochastic {
+  uint32_t noise_key;
+
+  CK_DEVICE StochasticRun at(const Coord& coord, int quarter) const {
+    return {RowNoise(noise_key, coord.row + quarter * kQuarterRows), coord.column};
+  }
+};
+
 // A QuantFormat has kBlockSize and kPerByte, the elements that share a scale and a byte; kQuantizeWidth; and
-// `prepare()`, which runs once per thread and returns an object with `quantize(values, the block's amax)` and
+// `prepare()`, which runs once per thread and returns an object with `quantize(values, the block's amax, rounding)` and
 // `dequantize<T, N>(codes, scale)`.
-template <class QuantFormat, class T>
+template <class QuantFormat, class T, class Rounding>
 struct QuantizeParams {
   Grid<QuantFormat::kBlockSize, QuantFormat::kQuantizeWidth> grid;
   Matrix<const T> x;
   Matrix<uint8_t> codes;
   uint8_t* scales;
   QuantFormat format;
+  Rounding rounding;
 };
 
 // x is read kVec elements at a time, and counts as zero out of bounds.
-template <class QuantFormat, class T, int kVec>
-__global__ void __launch_bounds__(kThreads) quantize_kernel(const QuantizeParams<QuantFormat, T> params) {
+template <class QuantFormat, class T, class Rounding, int kVec>
+__global__ void __launch_bounds__(kThreads) quantize_kernel(const QuantizeParams<QuantFormat, T, Rounding> params) {
   constexpr int kWidth = QuantFormat::kQuantizeWidth, kLanesPerBlock = QuantFormat::kBlockSize / kWidth;
   using Vec = Pack<T, kVec>;
   const Coord coord = params.grid.coord();
@@ -148,7 +172,8 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const QuantizeParams
 #pragma unroll
   for (int quarter = 0; quarter < kQuarters; ++quarter) {
     const auto values = make_floats<kWidth>([&](int i) { return vecs[quarter][i / kVec].to_floats()[i % kVec]; });
-    const auto quantized = quantizer.quantize(values, warp_reduce(amax_of(values), kLanesPerBlock, AbsMax{}));
+    const float amax = warp_reduce(amax_of(values), kLanesPerBlock, AbsMax{});
+    const auto quantized = quantizer.quantize(values, amax, params.rounding.at(coord, quarter));
     const uint32_t row = coord.row + quarter * kQuarterRows, byte = coord.column / QuantFormat::kPerByte;
     if (params.codes.has(row, byte)) quantized.codes.store(params.codes.at(row, byte));
     scales |= quantized.scale << 8 * quarter;
@@ -159,27 +184,28 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(const QuantizeParams
   }
 }
 
-template <class QuantFormat, class T>
+template <class QuantFormat, class T, class Rounding>
 class Quantize {
  public:
-  Quantize(const View& x, const View& codes, const View& scales, const QuantFormat& format)
+  Quantize(const View& x, const View& codes, const View& scales, const QuantFormat& format, Rounding rounding)
       : params_{{codes.rows(), codes.columns() * QuantFormat::kPerByte},
                 Matrix<const T>(x),
                 Matrix<uint8_t>(codes),
                 static_cast<uint8_t*>(scales.data),
-                format},
+                format,
+                rounding},
         vectors_(reads_vectors(x, kVectorWidth<T>)) {}
 
   Plan plan() const { return choose_kernel(vectors_); }
 
   void operator()(Stream stream) const {
-    const auto kernel =
-        vectors_ ? quantize_kernel<QuantFormat, T, kVectorWidth<T>> : quantize_kernel<QuantFormat, T, 1>;
+    const auto kernel = vectors_ ? quantize_kernel<QuantFormat, T, Rounding, kVectorWidth<T>>
+                                 : quantize_kernel<QuantFormat, T, Rounding, 1>;
     if (params_.grid.blocks) launch(kernel, params_.grid.blocks, dim3(kThreads), stream, params_);
   }
 
  private:
-  QuantizeParams<QuantFormat, T> params_;
+  QuantizeParams<QuantFormat, T, Rounding> params_;
   bool vectors_;
 };
 

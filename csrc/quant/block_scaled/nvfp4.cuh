@@ -49,8 +49,15 @@ struct Nvfp4 {
       return hi_first ? (word << 4 & 0xf0f0f0f0u) | (word >> 4 & 0x0f0f0f0fu) : word;
     }
 
-    template <int N>
-    CK_DEVICE Quantized<N / 2> quantize(Floats<N> x, float amax) const {
+    static CK_DEVICE uint32_t code_of(float half, Nearest, int) { return E2M1::from_half_magnitude(half); }
+
+    static CK_DEVICE uint32_t code_of(float half, const StochasticRun& run, int index) {
+      const float position = fminf(fminf(4.0f * half, 2.0f * half + 2.0f), fminf(half + 4.0f, 7.0f));
+      return static_cast<uint32_t>(run.round(position, index));
+    }
+
+    template <int N, class Rounding>
+    CK_DEVICE Quantized<N / 2> quantize(Floats<N> x, float amax, const Rounding& rounding) const {
       const float sixth = amax / E2M1::kMax;
       const float wanted = sixth == 0.0f ? 0.0f : sixth / tensor_scale;
       Quantized<N / 2> result = {{}, amax <= FLT_MAX ? Format<Float8E4M3>::from_floats(wanted, 0.0f) : 0x7fu};
@@ -69,7 +76,7 @@ struct Nvfp4 {
         uint32_t word = 0;
 #pragma unroll
         for (int i = first + 7; i >= first; --i) {
-          const uint32_t code = E2M1::from_half_magnitude(twice_scale.divide(fabsf(x[i])));
+          const uint32_t code = code_of(twice_scale.divide(fabsf(x[i])), rounding, i);
           word = __funnelshift_l(__float_as_uint(x[i]), word, 1) * 8 + code;
         }
         result.codes.words[first / 8] = reorder(word);

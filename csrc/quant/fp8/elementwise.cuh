@@ -46,7 +46,12 @@ __global__ void __launch_bounds__(kThreads) convert_kernel(const Params<Op> para
   } else {
     const auto map = params.op.prepare();
     const int end = remaining < kTile ? static_cast<int>(remaining) : kTile;
-    for (int i = threadIdx.x; i < end; i += kThreads) store_floats(target + i, map(load_floats<1>(source + i)));
+    // Element by element, a last tile would take longer than all the others together on a small tensor.
+    const int whole = params.aligned ? end / kWidth * kWidth : 0;
+    for (int i = threadIdx.x * kWidth; i < whole; i += kThreads * kWidth) {
+      store_floats(target + i, map(load_floats<kWidth>(source + i)));
+    }
+    for (int i = whole + threadIdx.x; i < end; i += kThreads) store_floats(target + i, map(load_floats<1>(source + i)));
   }
 }
 

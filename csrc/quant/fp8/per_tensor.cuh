@@ -13,6 +13,7 @@ struct QuantizeFp8 {
   using Out = F;
 
   const float* scale;
+  float* scale_copy;  // may be null
 
   struct Map {
     float scale;
@@ -33,7 +34,11 @@ struct QuantizeFp8 {
     }
   };
 
-  CK_DEVICE Map prepare() const { return {*scale, FloatDivisor(*scale)}; }
+  CK_DEVICE Map prepare() const {
+    const float value = *scale;
+    if (scale_copy && blockIdx.x == 0 && threadIdx.x == 0) *scale_copy = value;
+    return {value, FloatDivisor(value)};
+  }
 };
 
 // T(x * scale). A product of finite factors saturates.

@@ -6,6 +6,7 @@ from support.targets import FLOATS, assert_same_bits, floats, laid_out, layouts
 
 import comfy_kitchen as ck
 from comfy_kitchen.ops.quant.amax import scale_to_fit
+from comfy_kitchen.ops.quant.fp8 import quantize_fp8_with_scale
 
 FORMATS = [torch.float8_e4m3fn, torch.float8_e5m2]
 QUANTIZE, DEQUANTIZE = "quantize_per_tensor_fp8", "dequantize_per_tensor_fp8"
@@ -125,3 +126,13 @@ def test_the_automatic_scale_is_the_same_everywhere(target, dtype, count, peak):
         assert_same_bits(scale, scale_to_fit(x.cpu(), 448.0))
         assert not scale <= 0
         assert not count or not 0 < abs(peak) < torch.inf or scale.item() == pytest.approx(abs(peak) / 448, rel=0.01)
+
+
+@pytest.mark.parametrize("count", [0, 1, 5000])
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_the_scale_beside_the_codes_is_a_copy(tiered, count, shape):
+    x, scale = tiered.randn(count), tiered.tensor(0.01).reshape(shape)
+    codes, copy = quantize_fp8_with_scale(x, scale, torch.float8_e4m3fn, backend=tiered.backend)
+    assert torch.equal(codes.view(torch.uint8), tiered.quantize_per_tensor_fp8(x, scale).view(torch.uint8))
+    assert_same_bits(copy, scale)
+    assert copy.data_ptr() != scale.data_ptr()
