@@ -24,6 +24,7 @@ class Cost(NamedTuple):
     alone: int  # for 1,024 bytes of K, as the only tile of an SM
     among_others: int
     fixed: int
+    quarter: float = 0  # if a short last wave is cut in quarters: the share of the time that a wave of them takes
 
 
 SM90_TILES = {
@@ -33,20 +34,20 @@ SM90_TILES = {
     (64, 64): Cost(1670, 1800, 190),
 }
 MMA_TILES = {
-    (128, 256): Cost(8300, 8300, 4500),
-    (128, 128): Cost(6900, 4400, 1800),
-    (64, 128): Cost(3480, 3100, 1490),
-    (64, 64): Cost(2720, 1730, 770),
-    (32, 32): Cost(1360, 840, 360),
+    (128, 256): Cost(8480, 7940, 3830, quarter=0.46),
+    (128, 128): Cost(7630, 4540, 1500),
+    (64, 128): Cost(4160, 3390, 3040),
+    (64, 64): Cost(3470, 2420, 860),
+    (32, 32): Cost(1730, 1100, 750),
 }
 INT4_TILES = {tile: MMA_TILES[tile] for tile in [(128, 256), (128, 128), (64, 64)]}
 # The bindings that split K, with their tiles. Their options are a tile and the count of splits.
-SPLIT_K_TILES = {"int8_split_k_mma": [(128, 128), (64, 128), (64, 64)], "int4_split_k_mma": [(128, 128), (64, 64)]}
-_SPLITS = (2, 3, 4, 6, 8)
+SPLIT_K_TILES = {"int8_split_k_mma": [(128, 128), (64, 128), (64, 64)], "int4_split_k_mma": [(64, 128), (64, 64)]}
+_SPLITS = (2, 3, 4)
 # Beyond these a split only adds partial sums to write and read.
 _MIN_SPLIT_BYTES, _MAX_SPLIT_WAVES = 512, 3
 # Nanoseconds for the kernel that adds the partial sums, and for each 1,000 of them.
-_REDUCTION_FIXED, _REDUCTION_PER_1000 = 3000, 2.5
+_REDUCTION_FIXED, _REDUCTION_PER_1000 = 5240, 2.9
 
 
 class Launch(NamedTuple):
@@ -67,7 +68,9 @@ def _tile_count(tile: Tile, m: int, n: int) -> int:
 
 
 def _time(cost: Cost, info: DeviceInfo, blocks: int, k_bytes: float) -> float:
-    waves = ceil_div(blocks, info.multiprocessors)
+    full_waves, rest = divmod(blocks, info.multiprocessors)
+    is_cut = cost.quarter and full_waves and 2 * rest <= info.multiprocessors
+    waves = full_waves + (cost.quarter * ceil_div(4 * rest, info.multiprocessors) if is_cut else rest > 0)
     return max(cost.alone, waves * cost.among_others) * k_bytes / 1024 + waves * cost.fixed
 
 
@@ -88,7 +91,7 @@ def _mma(
             and 4 * sums <= scratch.scratch_bytes()
         ):
             reduction = _REDUCTION_FIXED + _REDUCTION_PER_1000 * sums / 1000
-            times[Launch(split_k, (*tile, splits))] = _time(tiles[tile], info, blocks, k_bytes / splits) + reduction
+            times[Launch(split_k, (*tile, splits))] = _time(MMA_TILES[tile], info, blocks, k_bytes / splits) + reduction
     return sorted(times, key=times.__getitem__)
 
 

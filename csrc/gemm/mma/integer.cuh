@@ -8,6 +8,12 @@
 
 namespace ck::gemm {
 
+using LargestTile = Tile<128, 256, 2, 4, 64, 4>;
+using LargeTile = Tile<128, 128, 2, 2, 64, 3, 2>;
+using MediumTile = Tile<64, 128, 2, 4, 128, 4>;
+using SmallTile = Tile<64, 64, 2, 2, 128, 3, 2>;
+using SmallestTile = Tile<32, 32, 2, 1, 128, 6, 2>;
+
 template <class Element, class Tile>
 struct IntegerMma {
   static constexpr int kExtraStageBytes = 0;
@@ -53,6 +59,32 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocksPerSm)
   gemm_tile(params.operands, params.epilogue, params.operands.scheduler[blockIdx.x], warp_mma);
 }
 
+// The largest tile takes so long that a last wave with few of them wastes much of the GPU. Those are cut in quarters.
+struct QuarteredParams {
+  Operands<LargestTile> operands;
+  Operands<MediumTile> of_quarters;
+  uint32_t whole_tiles;
+  Epilogue epilogue;
+};
+
+template <class Element>
+__global__ void __launch_bounds__(LargestTile::kThreads, 1) quartered_kernel(const QuarteredParams params) {
+  static_assert(MediumTile::kThreads == LargestTile::kThreads && 2 * MediumTile::kM == LargestTile::kM &&
+                2 * MediumTile::kN == LargestTile::kN);
+  static_assert(kSmemBytes<MediumTile, IntegerMma<Element, MediumTile>> <=
+                kSmemBytes<LargestTile, IntegerMma<Element, LargestTile>>);
+  if (blockIdx.x < params.whole_tiles) {
+    IntegerMma<Element, LargestTile> warp_mma;
+    return gemm_tile(params.operands, params.epilogue, params.operands.scheduler[blockIdx.x], warp_mma);
+  }
+  const int index = blockIdx.x - params.whole_tiles;
+  const TileCoord whole = params.operands.scheduler[params.whole_tiles + index / 4];
+  const TileCoord quarter{whole.row + index % 2 * MediumTile::kM, whole.column + index / 2 % 2 * MediumTile::kN};
+  if (quarter.row >= params.epilogue.m || quarter.column >= params.epilogue.n) return;
+  IntegerMma<Element, MediumTile> warp_mma;
+  gemm_tile(params.of_quarters, params.epilogue, quarter, warp_mma);
+}
+
 template <class Element>
 constexpr Plan kIntegerPlan = {"mma", std::is_same_v<Element, Int4> ? "int4_gemm_mma" : "int8_gemm_mma"};
 
@@ -71,8 +103,16 @@ struct IntegerLaunch {
 
   void operator()(Stream stream) const {
     const Operands<Tile> operands = plain_operands<Tile>(a, weight);
-    launch_tiles<Tile, IntegerMma<Element, Tile>>(integer_kernel<Element, Tile>, operands.scheduler.count(), stream,
-                                                  {operands, epilogue});
+    const int64_t tiles = operands.scheduler.count();
+    if constexpr (std::is_same_v<Tile, LargestTile>) {
+      const int64_t sms = current_gpu().multiprocessors, last_wave = tiles % sms;
+      const int64_t cut = tiles > sms && 2 * last_wave <= sms ? last_wave : 0;
+      launch_tiles<Tile, IntegerMma<Element, Tile>>(
+          quartered_kernel<Element>, tiles + 3 * cut, stream,
+          {operands, plain_operands<MediumTile>(a, weight), static_cast<uint32_t>(tiles - cut), epilogue});
+    } else {
+      launch_tiles<Tile, IntegerMma<Element, Tile>>(integer_kernel<Element, Tile>, tiles, stream, {operands, epilogue});
+    }
   }
 };
 
@@ -94,11 +134,5 @@ void integer_gemm(Call& call) {
     call.run(IntegerLaunch<Element, decltype(tile)>{a, weight, read_epilogue(call, a.rows(), weight.rows(), true)});
   });
 }
-
-using LargestTile = Tile<128, 256, 2, 4, 64, 4>;
-using LargeTile = Tile<128, 128, 2, 2, 64, 3, 2>;
-using MediumTile = Tile<64, 128, 2, 4, 128, 4>;
-using SmallTile = Tile<64, 64, 2, 2, 128, 3, 2>;
-using SmallestTile = Tile<32, 32, 2, 1, 128, 6, 2>;
 
 }  // namespace ck::gemm

@@ -190,24 +190,32 @@ constexpr int kSmemBytes = smem_bytes_on<Tile, WarpMma>(CK_CUDA_ARCH);
 template <class Tile, class A, class WarpMma>
 CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint32_t smem, WarpMma& warp_mma) {
   constexpr uint32_t kStageBytes = Tile::kOperandBytes + WarpMma::kExtraStageBytes;
+  // Right after the barrier all warps would issue their copies at once, with the tensor cores idle. Given a stage to
+  // spare, the weight's wait for one K step, and given two, all do: 8% faster with the largest tile on an H100.
+  // SVDQuant, which has extra bytes, spills on sm_120 unless all do.
+  constexpr bool kDefersWeight = kHasCpAsync && Tile::kKSteps == 2 && Tile::kStages > 2;
+  constexpr bool kDefersA = kDefersWeight && (Tile::kStages > 3 || WarpMma::kExtraStageBytes > 0);
+  constexpr int kFilled = Tile::kStages - kDefersWeight;
   static_assert(kStageBytes % 128 == 0 && kSmemBytes<Tile, WarpMma> <= kRtxSmemBytes);
   typename A::template Loader<Tile, Tile::kM> a(operands.a, tile.row, 0);
   OperandLoader<Tile, Tile::kN> weight(operands.weight, tile.column, Tile::kM * Tile::kKBytes);
   int k_remaining = operands.k_bytes - threadIdx.x % Tile::kChunksInRow * kChunkBytes;
   uint32_t write_stage = smem;
-  const auto load_stage = [&](uint32_t stage) {
-    write_stage = stage;
-    a.issue(stage, k_remaining > 0), weight.issue(stage, k_remaining > 0);
-    warp_mma.issue(stage + Tile::kOperandBytes);
+  const auto begin_stage = [&](uint32_t stage) { write_stage = stage, a.issue(stage, k_remaining > 0); };
+  const auto finish_stage = [&] {
+    weight.issue(write_stage, k_remaining > 0);
+    warp_mma.issue(write_stage + Tile::kOperandBytes);
     k_remaining -= Tile::kKBytes;
     if constexpr (kHasCpAsync) cp_async_commit();
   };
   const auto commit_stage = [&] { a.commit_stage(write_stage), weight.commit_stage(write_stage); };
 
 #pragma unroll
-  for (int stage = 0; stage < Tile::kStages; ++stage) load_stage(smem + stage * kStageBytes), commit_stage();
+  for (int stage = 0; stage < kFilled; ++stage) begin_stage(smem + stage * kStageBytes), finish_stage(), commit_stage();
+  uint32_t freed = smem + (Tile::kStages - 1) * kStageBytes;
+  if constexpr (kDefersWeight && !kDefersA) begin_stage(freed);
   const WeightPrefetcher<Tile> prefetcher(operands, tile);
-  if constexpr (kHasCpAsync) cp_async_wait<Tile::kStages - 1>();
+  if constexpr (kHasCpAsync) cp_async_wait<kFilled - 1>();
   __syncthreads();
 
   uint32_t read_stage = smem;
@@ -218,16 +226,19 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
 #pragma unroll
     for (int step = 0; step < Tile::kKSteps - 1; ++step) {
       steps[(step + 1) % 2].load(read_stage, step + 1);
+      if constexpr (kDefersA) begin_stage(freed);
+      if constexpr (kDefersWeight) finish_stage();
       warp_mma.mma(steps[step % 2]);
     }
     // The last K step is in registers. After the barrier, this stage is empty and the next one is full.
     commit_stage();
     if constexpr (kHasCpAsync) cp_async_wait<Tile::kStages - 2>();
     __syncthreads();
-    const uint32_t freed = read_stage;
+    freed = read_stage;
     read_stage = read_stage == smem + (Tile::kStages - 1) * kStageBytes ? smem : read_stage + kStageBytes;
     steps[0].load(read_stage, 0);
-    load_stage(freed);
+    if constexpr (!kDefersA) begin_stage(freed);
+    if constexpr (!kDefersWeight) finish_stage();
     warp_mma.mma(steps[1]);
   };
   // Two loops, since in one ptxas would predicate all of end_run() and issue it for every stage.
@@ -239,6 +250,7 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
     if (end == operands.k_bytes) break;
     if constexpr (Tile::kRunBytes > 0) warp_mma.end_run();
   }
+  if constexpr (kDefersWeight && !kDefersA) cp_async_commit();
   if constexpr (kHasCpAsync) cp_async_wait<0>();
   __syncthreads();
 }

@@ -86,7 +86,7 @@ void split_k(Call& call) {
 }
 
 const Binding kInt8("int8_split_k_mma", split_k<int8_t, LargeTile, MediumTile, SmallTile>);
-const Binding kInt4("int4_split_k_mma", split_k<Int4, LargeTile, SmallTile>);
+const Binding kInt4("int4_split_k_mma", split_k<Int4, MediumTile, SmallTile>);
 
 }  // namespace
 }  // namespace ck::gemm

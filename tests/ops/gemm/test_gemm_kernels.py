@@ -119,6 +119,19 @@ def test_the_epilogue_rounds_once(kernels, binding, options, n, margin):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("binding", ["int8_gemm_mma", "int4_gemm_mma"])
+@pytest.mark.parametrize(("last_rows", "n"), [(128, 256), (70, 130), (3, 40)])
+def test_a_last_wave_of_few_large_tiles_is_exact(kernels, binding, last_rows, n):
+    require(binding)
+    rows = (devices.device_info(torch.device("cuda", 0)).multiprocessors + 1) * 128 + last_rows
+    a, weight, exact = operands(binding, rows, n, 720)
+    out, check_fence = fenced(rows, n, torch.int32, 8)
+    launch(kernels, (binding, (128, 256)), a, weight, (*NO_TERMS, out))
+    assert_same_bits(out, exact.int())
+    check_fence()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("binding", "tiles"), heuristics.SPLIT_K_TILES.items())
 @settings(max_examples=25)
 @given(
@@ -188,7 +201,7 @@ EPILOGUE = {
 }
 INT8 = {"a": codes(4, 64), "weight": codes(16, 64)}
 TILE = {"tile_m": 128, "tile_n": 128}
-SPLIT = {**TILE, "splits": 2, "partials": torch.empty(8, 16, dtype=torch.int32)}
+SPLIT = {**TILE, "tile_m": 64, "splits": 2, "partials": torch.empty(8, 16, dtype=torch.int32)}
 HOPPER = {"num_sms": 132, **TILE}
 STORED = {"qdata": codes(16, 32), "s_rel": torch.empty(16, 4), "s_channel": torch.empty(16), "codebook": None}
 VALID = {
