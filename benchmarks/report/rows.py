@@ -75,8 +75,6 @@ MESHES = {
     "geometry/connected_components": "`connected_components`",
     "geometry/edge_collapse_checks": "`edge_collapse_checks`",
     "geometry/min_cut": "`min_cut`, a grid of a million nodes",
-}
-CPU_ONLY = {
     "geometry/delaunay3d": "`delaunay3d`, 100,000 points",
 }
 HOST = {

@@ -42,7 +42,6 @@ class Sections:
             "decoding": self.one_shape(rows.DECODING),
             "adapters": self.one_shape(rows.ADAPTERS),
             "meshes": self.meshes(),
-            "cpu only": self.cpu_only(),
             "host": table(["Call", "µs", UPSTREAM], (self.host(*row) for row in rows.HOST.items())),
             "block": self.block(),
             "step": self.if_measured("step", STEP, self.step),
@@ -127,11 +126,6 @@ class Sections:
         on_cpu = self.results.run("other_ops-cpu").ours["us"]
         lines = ([*self.line(key, label), seconds(on_cpu.get(key))] for key, label in rows.MESHES.items())
         return table(["Op", "Time, µs", UPSTREAM, "On a CPU, s"], lines)
-
-    def cpu_only(self) -> str:
-        on_cpu, theirs = self.results.run("other_ops-cpu"), self.other_ops.upstream.get("us", {})
-        lines = ([label, seconds(on_cpu.figure(key)), seconds(theirs.get(key))] for key, label in rows.CPU_ONLY.items())
-        return table(["Op", "Seconds", "Upstream on the GPU, s"], lines)
 
     def host(self, key: str, label: str) -> list[str]:
         return [label, duration(self.measure.figure(key)), ratio(self.measure.speed_up(key))]

@@ -39,7 +39,7 @@ FAMILIES: dict[str, list[Maker]] = {
     "neighborhood": [attention.neighborhood],
     "vae": [vae.fp16_accumulated_conv, vae.steps],
     "decoding": [decoding.attention, decoding.pages, decoding.deltanet],
-    "geometry": [geometry.bvh, geometry.cuts, geometry.graphs],
+    "geometry": [geometry.bvh, geometry.cuts, geometry.tetrahedra, geometry.graphs],
 }
 
 

@@ -32,6 +32,11 @@ def cuts(inputs: Inputs) -> Iterator[Case]:
         yield Case("min_cut", (nbr, cap, s_cap, t_cap), label=label, limit=0, known=torch.isin(every, nodes[0]))
 
 
+def tetrahedra(inputs: Inputs) -> Iterator[Case]:
+    # Copies of points are so close that signs are decided in integers.
+    yield Case("delaunay3d", (inputs.floats(10, 3, dtype=torch.float32).repeat(3, 1),), limit=0)
+
+
 def graphs(inputs: Inputs) -> Iterator[Case]:
     yield Case("connected_components", (inputs.order(4000).view(-1, 2) % 1700, 1800), limit=0)
     faces = inputs.order(50)[torch.arange(400, device="cpu")[:, None] * 7 % 47 + inputs.order(3)]

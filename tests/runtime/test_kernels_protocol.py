@@ -54,6 +54,7 @@ CORNERS, ADJACENCY = (i32(2, 3), i32(6)), (i32(6), i32(6, 2), i32(6, 2))
 
 # A valid call of each binding, and of each overload in the Protocol's order.
 # Tensors that are optional only together are None.
+TETS = i32(9, 4), i32(9, 4)
 CALLS = [
     ("adaln", X, ROW, ROW, X, 0.1, True),
     ("rms_gated_residual", X, ROW, X, ROW, X, 0.1),
@@ -135,6 +136,7 @@ CALLS = [
     ("link_bvh", i64(2), f32(4, 6), i32(1, 2), f32(1, 6)),
     ("closest_point", *BVH, POINTS, i64(5), 1.0, f32(5), POINTS, i64(5)),
     ("closest_hit", *BVH, POINTS, POINTS, 0.0, 1.0, False, f32(5), i64(5)),
+    ("insert_points", i64(6, 3), i32(2), *TETS, i32(9), i64(1), i32(6), i32(16), i32(2, 5), i32(2, 5, 8), i32(2, 4), 3),
     ("connected_components", i32(3, 2), i32(4), i64(4)),
     ("add_capacities", i64(4, 2), f32(3), i32(3), -24, 8),
     ("global_relabel", i64(4, 2), i32(5), i32(6, 2), i64(6, 2), i32(4), i32(2, 4), i32(4), 4, 0, 9, 0),

@@ -23,21 +23,24 @@ class _Walls(NamedTuple):
     corner: Tensor
 
 
+def enclosure(vertices: Tensor) -> Tensor:
+    """The tetrahedron of the last four vertices, whose volume is negative in their own order."""
+    return len(vertices) - torch.tensor([4, 3, 1, 2], device=vertices.device)
+
+
 class Tetrahedra:
-    """Starts as the one tetrahedron of the last four `vertices`, which encloses the others and has negative volume."""
+    """Starts as the one tetrahedron of the last four `vertices`, which encloses the others."""
 
     def __init__(self, vertices: Tensor) -> None:
-        self._vertices, first = vertices, len(vertices) - 4
-        self._corners = torch.tensor([[first, first + 1, first + 3, first + 2]], device=vertices.device)
+        self._vertices, self._corners = vertices, enclosure(vertices)[None]
         self._neighbors = torch.full_like(self._corners, -1)
         self._owner = self._corners.new_full((1,), _NOBODY)
         self._tet_at = self._corners.new_zeros(len(vertices))
         self._free = self._corners.new_empty(0)
 
     def tables(self) -> tuple[Tensor, Tensor]:
-        is_used = torch.ones_like(self._owner, dtype=torch.bool).index_fill_(0, self._free, False)
-        neighbors = self._neighbors[is_used]
-        return self._corners[is_used].int(), (is_used.cumsum(0) - 1)[neighbors].where(neighbors >= 0, -1).int()
+        """The corners and neighbors, with -1 as the corners of unused rows."""
+        return self._corners.index_fill(0, self._free, -1), self._neighbors
 
     def insert(self, points: Tensor, nearby: Tensor) -> Tensor:
         """Says which went in; the first always does. `nearby` are vertices that are in already."""

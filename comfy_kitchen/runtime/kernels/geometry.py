@@ -47,6 +47,24 @@ class GeometryKernels(Protocol):
     ) -> None:
         """Each ray's first hit."""
 
+    def insert_points(
+        self,
+        vertices: Tensor,
+        waiting: Tensor,
+        corners: Tensor,
+        neighbors: Tensor,
+        claims: Tensor,
+        used: Tensor,
+        tet_at: Tensor,
+        pyramid: Tensor,
+        cavities: Tensor,
+        staged: Tensor,
+        slots: Tensor,
+        rounds: int,
+        /,
+    ) -> None:
+        """Adds some of `waiting` to Delaunay tetrahedra. `claims` and the last three tensors are workspaces."""
+
     def connected_components(self, edges: Tensor, parents: Tensor, labels: Tensor, /) -> None:
         """`parents` is a workspace."""
 

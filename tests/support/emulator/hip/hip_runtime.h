@@ -116,7 +116,8 @@ T __shfl_up(T value, int distance, int width) {
 inline uint64_t __ballot(bool condition) {
   const Offer* const offers = exchange({condition});
   uint64_t bits = 0;
-  for (int lane = 0; lane < warpSize; ++lane) bits |= uint64_t{offers[lane][0]} << lane;
+  // The other half of a wave may be in a shuffle, and offer any word.
+  for (int lane = 0; lane < warpSize; ++lane) bits |= uint64_t{offers[lane][0] != 0} << lane;
   return bits;
 }
 inline bool __any(bool condition) { return __ballot(condition); }
