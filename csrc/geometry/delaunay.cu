@@ -52,7 +52,9 @@ CK_DEVICE int lane() { return threadIdx.x % kWarpSize; }
 CK_DEVICE int first_lane(uint32_t lanes) { return __ffs(lanes) - 1; }
 CK_DEVICE int4 row(const int* table, int tet) { return reinterpret_cast<const int4*>(table)[tet]; }
 CK_DEVICE int& entry(int* table, int64_t tet, int corner) { return table[4 * tet + corner]; }
-CK_DEVICE int index_of(int4 four, int value) { return (four.y == value) + 2 * (four.z == value) + 3 * (four.w == value); }
+CK_DEVICE int index_of(int4 four, int value) {
+  return (four.y == value) + 2 * (four.z == value) + 3 * (four.w == value);
+}
 
 CK_DEVICE int lane_of_least(float value) {
   return first_lane(ballot(value == warp_reduce(value, kWarpSize, [](float a, float b) { return fminf(a, b); })));

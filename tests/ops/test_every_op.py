@@ -62,7 +62,8 @@ def test_a_tensor_without_values_or_of_another_type_is_named(family):
 def test_cpu_and_meta_tensors_run_in_pytorch_also_with_a_variant_loaded(family):
     for op, arguments in calls(family, torch.float32):
         wanted = results(op, arguments)
-        for device in ("cpu", "meta"):
+        # The number of tetrahedra depends on the values.
+        for device in ("cpu",) if op.name == "delaunay3d" else ("cpu", "meta"):
             given = [item.to(device, copy=True) if torch.is_tensor(item) else item for item in arguments.values()]
             answers = ck.registry.consult(op.name, dict(zip(op.names, given, strict=True)))
             assert not GPU_BACKEND or f"device must be cuda, not {device}" in str(answers[GPU_BACKEND])

@@ -13,8 +13,16 @@ from comfy_kitchen.tensor import grouped_linear
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit.script|batching rule)")
 
-# Encoding and decoding stored formats, a test on a mesh, and a cut.
-CONSTANT = ("quantize_", "dequantize_", "stochastic_rounding_fp8", "scale_to_fit", "edge_collapse_checks", "min_cut")
+# Encoding and decoding stored formats, a test on a mesh, a cut and tetrahedra.
+CONSTANT = (
+    "quantize_",
+    "dequantize_",
+    "stochastic_rounding_fp8",
+    "scale_to_fit",
+    "edge_collapse_checks",
+    "min_cut",
+    "delaunay3d",
+)
 FEEDS_A_LAYER = ("quantize_linear_input", "quantize_attention", "quantize_svdquant_w4a4")
 
 

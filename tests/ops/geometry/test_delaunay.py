@@ -145,7 +145,14 @@ def test_vertices_that_coincide_are_drawn_again(card, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "points", [torch.ones(0, 3), torch.ones(4, 2), torch.full((4, 3), math.nan), torch.full((1, 3), math.inf)]
+    "points",
+    [
+        torch.ones(0, 3),
+        torch.ones(4, 2),
+        torch.full((4, 3), math.nan),
+        torch.full((1, 3), math.inf),
+        torch.ones(4, 3, device="meta"),
+    ],
 )
 def test_delaunay_refuses_by_name(points):
     with pytest.raises(ValueError, match=r"^points: "):
