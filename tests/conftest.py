@@ -13,7 +13,8 @@ from support import emulation
 from support.targets import GPU_BACKEND, Target, as_card
 
 import comfy_kitchen as ck
-from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime import devices, triton_backend
+from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.selector import selection
 
 # They change the library's state for good, so they run only where they are named.
@@ -178,6 +179,22 @@ def registry():
     saved = {name: value.copy() for name, value in vars(ck.registry).items() if hasattr(value, "copy")}
     yield ck.registry
     vars(ck.registry).update(saved, choices={})
+
+
+@pytest.fixture
+def triton(registry, monkeypatch):
+    """Triton's kernels on the GPU, or else in its interpreter. A call reaches them by name or in `use_backend`."""
+    pytest.importorskip("triton")
+    from support.triton_kernels import interpreted
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for name in triton_backend.DECLARED:
+        monkeypatch.setattr(OPS[name], "implementations", dict(OPS[name].implementations))
+    triton_backend.offer({device})
+    registry.attach_module("triton", None)  # its functions are those of the import
+    registry.set_priority([name for name in registry.selection_state()[0] if name != "triton"])
+    with interpreted() if device == "cpu" else contextlib.nullcontext():
+        yield Target(device, "triton")
 
 
 @pytest.fixture

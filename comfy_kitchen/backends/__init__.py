@@ -8,4 +8,4 @@ from comfy_kitchen.runtime.selector import selection
 
 __all__ = ["cuda", "eager", "hip", "triton"]
 
-register_builtin(registry, selection, {"eager": eager, "cuda": cuda, "hip": hip})
+register_builtin(registry, selection, {"eager": eager, "cuda": cuda, "hip": hip, "triton": triton})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from comfy_kitchen.runtime import triton_backend
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.registry import DEFAULT_PRIORITY, BackendRegistry
 from comfy_kitchen.runtime.selector import Selection
@@ -34,10 +35,14 @@ def _why_absent(platform: str, selection: Selection) -> str:
 
 
 def register_builtin(registry: BackendRegistry, selection: Selection, modules: Mapping[str, object]) -> None:
-    """`modules` holds the backend modules for "eager", "cuda" and "hip"."""
+    """`modules` holds the backend modules for "eager", "cuda", "hip" and "triton"."""
     registry.attach_module("eager", modules["eager"])
-    for absent in ("ascend", "tilelang", "triton"):
+    for absent in ("ascend", "tilelang"):
         registry.mark_unavailable(absent, "not implemented")
+    if reason := triton_backend.why_absent():
+        registry.mark_unavailable("triton", reason)
+    else:
+        registry.attach_module("triton", modules["triton"])
     for platform in _PLATFORM_BACKENDS:
         name = loaded_for(platform, selection)
         if name != platform:
