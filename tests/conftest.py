@@ -184,7 +184,7 @@ def registry():
 @pytest.fixture
 def triton(registry, monkeypatch):
     """Triton's kernels on the GPU, or else in its interpreter. A call reaches them by name or in `use_backend`."""
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")  # the support uses its internals
     from support.triton_kernels import interpreted
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -195,6 +195,8 @@ def triton(registry, monkeypatch):
     registry.set_priority([name for name in registry.selection_state()[0] if name != "triton"])
     with interpreted() if device == "cpu" else contextlib.nullcontext():
         yield Target(device, "triton")
+    launchers = {name: OPS[name].implementations["triton"].run for name in triton_backend.DECLARED}
+    assert not {name: run.failures for name, run in launchers.items() if run.failures}, "another backend stood in"
 
 
 @pytest.fixture

@@ -27,6 +27,17 @@ def _accepts(backend: str, case: Case, device: torch.device) -> bool:
     return validate_function_call(offer.constraints, dict(zip(op.names, arguments, strict=True))).success
 
 
+def compare_backend(backend: str, case: Case, device: torch.device) -> Outcome | None:
+    """For a backend other than the native one. None if it declines the case."""
+    if not _accepts(backend, case, device):
+        return None
+    run, case = OPS[case.op].implementations[backend].run, replace(case, contexts={})
+    outcome = compare_run(case, run, device)
+    if case.expected and not outcome.passed:  # it need not be more exact than asked, as our kernels are
+        return compare_run(replace(case, expected={}), run, device)
+    return outcome
+
+
 def _outcomes(backend: str, family: str, device: torch.device) -> Iterator[tuple[Case, Outcome]]:
     if backend == selection.backend:
         yield from (
@@ -35,12 +46,10 @@ def _outcomes(backend: str, family: str, device: torch.device) -> Iterator[tuple
         return
     # Another backend may have some of the ops only, and take some dtypes only: each case runs in the first of those.
     for forms in zip(*(cases_of(family, dtype, device) for dtype in _DTYPES), strict=True):
-        if case := next((form for form in forms if _accepts(backend, form, device)), None):
-            run, case = OPS[case.op].implementations[backend].run, replace(case, contexts={})
-            outcome = compare_run(case, run, device)
-            if case.expected and not outcome.passed:  # it need not be more exact than asked, as our kernels are
-                outcome = compare_run(replace(case, expected={}), run, device)
-            yield case, outcome
+        for case in forms:
+            if outcome := compare_backend(backend, case, device):
+                yield case, outcome
+                break
 
 
 def find_fault(backend: str, family: str, device: torch.device) -> str | None:

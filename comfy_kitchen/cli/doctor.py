@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import platform
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -19,6 +20,7 @@ from comfy_kitchen.cli.comfyui_folder import custom_nodes_argument
 from comfy_kitchen.cli.machine import Driver, Runtime, find_driver, mapped_runtimes
 from comfy_kitchen.cli.packages import installed_packages
 from comfy_kitchen.integrations.comfyui.installer import PACKAGE, custom_nodes_of, running_pack
+from comfy_kitchen.runtime import triton_backend, triton_support
 from comfy_kitchen.runtime.selector import Selection, selection
 from comfy_kitchen.runtime.shell import pip_command
 from comfy_kitchen.runtime.variants import install_command, remedy
@@ -66,7 +68,21 @@ def _examine_gpu(index: int) -> Gpu:
     return Gpu(*facts, ROUNDS)
 
 
-def diagnose(chosen: Selection, driver: Driver | None, gpus: list[Gpu], runtimes: list[Runtime]) -> list[str]:
+def _examine_triton() -> tuple[bool, list[str]]:
+    """Whether it serves a GPU that has no native kernels, and what its owner should know."""
+    if not any(map(triton_backend.would_gain, triton_support.gpus())):
+        return False, []
+    flag = f"ComfyUI uses them only if it is started with {triton_backend.COMFYUI_FLAG}."
+    if reason := triton_support.why_absent() or triton_support.why_not_started():
+        source = "On Windows, the package is triton-windows." if sys.platform == "win32" else "It comes with torch."
+        cure = "" if triton_support.version() else f" {source}"
+        return False, [f"Triton's kernels could serve a GPU that has no native ones, but {reason}.{cure} {flag}"]
+    return True, [f"Triton's kernels serve a GPU that has no native ones. {flag}"]
+
+
+def diagnose(
+    chosen: Selection, driver: Driver | None, gpus: list[Gpu], runtimes: list[Runtime], has_triton: bool = False
+) -> list[str]:
     build, problems = chosen.torch_build, list(chosen.problems)
     if driver and driver.gpus and build.platform is None:
         problems.append(
@@ -79,7 +95,8 @@ def diagnose(chosen: Selection, driver: Driver | None, gpus: list[Gpu], runtimes
             f"Update the driver, or install a torch for CUDA {driver.cuda} or older."
         )
     if gpus and not chosen.installed and not chosen.requested:
-        problems.append(f"Every op runs as plain PyTorch. {chosen.why_not_loaded()} {remedy(build)}")
+        loss = "Ops run on Triton or as plain PyTorch" if has_triton else "Every op runs as plain PyTorch"
+        problems.append(f"{loss}. {chosen.why_not_loaded()} {remedy(build)}")
     if len(runtimes) > 1:
         strays = ", ".join(runtime.path for runtime in runtimes if not runtime.used_by_torch)
         is_ours = chosen.chosen is not None and chosen.chosen.mismatch(build)
@@ -93,14 +110,16 @@ def diagnose(chosen: Selection, driver: Driver | None, gpus: list[Gpu], runtimes
 
 def examine(custom_nodes: Path | None = None) -> dict[str, Any]:
     gpus, trouble = [], []
+    has_triton, triton_notes = False, list[str]()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the report says the same
         try:
             gpus = [_examine_gpu(index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+            has_triton, triton_notes = _examine_triton()
         except RuntimeError as error:
             trouble.append(f"torch cannot use the GPU: {error}")
     driver, runtimes = find_driver(), mapped_runtimes()
-    problems = trouble + diagnose(selection, driver, gpus, runtimes)
+    problems = trouble + diagnose(selection, driver, gpus, runtimes, has_triton)
     packages, packs = installed_packages(), installation.node_packs(custom_nodes)
     problems += installation.problems(packages, packs, custom_nodes)
     command = install_command(selection.torch_build)
@@ -120,9 +139,10 @@ def examine(custom_nodes: Path | None = None) -> dict[str, Any]:
         ],
         "variant": selection.chosen and selection.chosen.variant,
         "backend": selection.backend,
+        "triton": {"version": triton_support.version(), "serves": has_triton},
         "backends": ck.list_backends(),
         "runtimes": [asdict(runtime) for runtime in runtimes],
-        "notes": installation.notes(packages, packs),
+        "notes": installation.notes(packages, packs) + triton_notes,
         "problems": problems,
         "fix": command if command and any(command in problem for problem in problems) else None,
         "healthy": not problems,
@@ -152,7 +172,9 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", "chosen" if item["chosen"] else f"not chosen: {item['reason']}"
     if not report["variants"]:
         yield "variant", "none installed"
-    yield "backend", f"{report['backend']}, then eager" if report["backend"] else "eager (plain PyTorch)"
+    yield "triton", report["backends"]["triton"]["unavailable_reason"] or report["triton"]["version"]
+    first = ", ".join(filter(None, [report["backend"], report["triton"]["serves"] and "triton"]))
+    yield "backend", f"{first}, then eager" if first else "eager (plain PyTorch)"
     if report["backend"] == "cu12":
         yield (
             "",

@@ -20,6 +20,7 @@ from comfy_kitchen.ops.common.strides import as_matrix
 from comfy_kitchen.ops.gemm.launch import HALVES
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.explain import serving_backend
+from comfy_kitchen.runtime.implementation import EAGER, TRITON
 from comfy_kitchen.runtime.op import AnyOp
 from comfy_kitchen.runtime.torch_compat import addmm_activation
 from comfy_kitchen.tensor import QuantizedTensor, TensorCoreFP8Layout, get_layout_class, prequantized_rotation
@@ -118,10 +119,16 @@ class Attention:
             if serving_backend(sol_attn, *by_token) not in (None, *["eager"] * (not q.is_cpu)):
                 return "sparse"
         least = choice.min_tokens(info.has_wgmma, head_dim) if head_dim in _INT8_HEAD_DIMS else math.inf
-        is_faster = info.has_mma and tokens >= least and q.element_size() == 2
-        if self._mode != "exact" and is_faster and serving_backend(int8_attention, q, k, v) not in (None, "eager"):
+        if self._mode != "exact" and tokens >= least and q.element_size() == 2 and _gains_by_int8(info, q, k, v):
             return "INT8"
-        return "cuDNN" if info.has_wgmma and _cudnn_takes(q, k, v) else "exact"
+        return "cuDNN" if info.arch == 90 and _cudnn_takes(q, k, v) else "exact"
+
+
+def _gains_by_int8(info: devices.DeviceInfo, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    if not (info.has_mma or info.has_slow_float_attention):
+        return False
+    backend = serving_backend(int8_attention, q, k, v)
+    return info.has_slow_float_attention if backend == TRITON else info.has_mma and backend not in (None, EAGER)
 
 
 def _cudnn_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -145,7 +152,8 @@ def fp8_linear(codes: Tensor, scale: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def has_gelu_epilogue(device: torch.device, dtype: torch.dtype) -> bool:
-    return addmm_activation is not None and dtype in HALVES and devices.device_info(device).has_mma
+    info = devices.device_info(device)
+    return addmm_activation is not None and dtype in HALVES and (info.has_mma or info.has_bf16)
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from comfy_kitchen.runtime.implementation import EAGER
+from comfy_kitchen.runtime.implementation import EAGER, TRITON
 from comfy_kitchen.runtime.op import OPS, AnyOp
+from comfy_kitchen.runtime.registry import registry
 
 
 def get_op(op: str | Callable[..., Any]) -> AnyOp[Any]:
@@ -48,9 +49,11 @@ def _present(device: torch.device) -> torch.device | None:
 def is_accelerated(op: str, device: torch.device | str | int | None = None) -> bool:
     """Whether a backend other than eager has the op for the device, and passes its self-check there.
 
-    The device is by default the current accelerator. Priorities and disabled backends do not count.
+    The device is by default the current accelerator. Priorities and disabled backends do not count, but for Triton:
+    ComfyUI has it disabled by default, and would take the PyTorch version for a kernel.
     """
-    offers = [offer for name, offer in OPS[op].implementations.items() if name != EAGER]
+    left_out = (EAGER,) if registry.is_available(TRITON) else (EAGER, TRITON)
+    offers = [offer for name, offer in OPS[op].implementations.items() if name not in left_out]
     if not offers:
         return False
     if isinstance(device, int):

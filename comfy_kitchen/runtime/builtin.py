@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from comfy_kitchen.runtime import triton_backend
+from comfy_kitchen.runtime import triton_support
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.registry import DEFAULT_PRIORITY, BackendRegistry
 from comfy_kitchen.runtime.selector import Selection
@@ -39,7 +39,7 @@ def register_builtin(registry: BackendRegistry, selection: Selection, modules: M
     registry.attach_module("eager", modules["eager"])
     for absent in ("ascend", "tilelang"):
         registry.mark_unavailable(absent, "not implemented")
-    if reason := triton_backend.why_absent():
+    if reason := triton_support.why_absent():
         registry.mark_unavailable("triton", reason)
     else:
         registry.attach_module("triton", modules["triton"])

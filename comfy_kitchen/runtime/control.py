@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from comfy_kitchen.runtime import triton_support
+from comfy_kitchen.runtime.implementation import TRITON
 from comfy_kitchen.runtime.registry import registry
 
 
@@ -12,7 +14,10 @@ def list_backends() -> dict[str, dict[str, Any]]:
     Returns:
         By name, in the order of priority: `available`, `disabled`, `unavailable_reason` and `capabilities`, its ops.
     """
-    return registry.list_backends()
+    listing = registry.list_backends()
+    if listing[TRITON]["available"] and (reason := triton_support.why_no_card()):
+        listing[TRITON] |= {"available": False, "unavailable_reason": reason}
+    return listing
 
 
 def disable_backend(name: str) -> None:

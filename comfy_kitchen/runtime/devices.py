@@ -42,6 +42,7 @@ class DeviceInfo(NamedTuple):
     has_fp8_matmul: bool = False  # in torch
     has_block_scaled_matmul: bool = False  # in torch, for NVFP4 and MXFP8
     is_cdna: bool = False  # AMD's cards for data centres, whose matrix units only torch's kernels use
+    has_slow_float_attention: bool = False  # RTX 30 to 50 and the A100, where INT8 has twice the rate of torch's
     prefers_int8: bool = False  # an NVIDIA generation without INT4 units, where W4A4 takes INT8 activations
 
     @property
@@ -70,6 +71,7 @@ def describe_nvidia(name: str, real: int, compiled: int, built_for_90a: bool, mu
         has_bf16=arch >= 80,
         has_fp8_matmul=capability >= (8, 9),
         has_block_scaled_matmul=capability >= (10, 0),
+        has_slow_float_attention=arch // 10 in (8, 12),
         prefers_int8=not 75 <= arch < 90,
     )
 
@@ -145,5 +147,7 @@ def usable(device: torch.device | str | int | None) -> torch.device | None:
 
 
 def name_of(device: torch.device) -> str:
+    if device.type == "xpu":
+        return torch.xpu.get_device_name(device)
     found = torch.cuda.get_device_properties(device)
     return f"{found.name}, {device_info(device).gfx or f'sm_{found.major}{found.minor}'}"

@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import torch
@@ -17,7 +18,7 @@ from comfy_kitchen.exceptions import NoCapableBackendError
 from comfy_kitchen.runtime import rules, self_check
 from comfy_kitchen.runtime.custom_op import CustomOp
 from comfy_kitchen.runtime.derivatives import needs_derivative
-from comfy_kitchen.runtime.implementation import EAGER, Implementation
+from comfy_kitchen.runtime.implementation import EAGER, GaveUp, Implementation
 from comfy_kitchen.runtime.overlap import require_distinct, require_separate_targets, takes_rows_directly
 from comfy_kitchen.runtime.registry import logger, registry
 from comfy_kitchen.runtime.torch_compat import (
@@ -141,6 +142,8 @@ class Dispatcher(Generic[Result, Unpack[Arguments]]):
             chosen, lasting = self._choose(backend, dict(zip(self.names, arguments, strict=True)))
             if self._fake and not self.written and chosen is self.implementations[EAGER] and arguments[0].is_meta:
                 chosen = replace(chosen, run=self._fake)
+            if backend is None and hasattr(chosen.run, "may_give_up"):
+                chosen = replace(chosen, run=partial(self._run_or_pass_on, chosen))
             if lasting and key is not None and not self_check.is_suspended():
                 if len(choices) >= MAX_CHOICES:
                     choices.clear()
@@ -150,6 +153,17 @@ class Dispatcher(Generic[Result, Unpack[Arguments]]):
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug("Backend %s serves %s", chosen.backend, self.name)
         return chosen
+
+    def _run_or_pass_on(self, chosen: Implementation, *arguments: Any, **out: Any) -> Any:
+        try:
+            return chosen.run(*arguments, **out)
+        except GaveUp:
+            following = self.resolve(*arguments)
+            if following.backend == chosen.backend:  # in a self-check, which must see the failure
+                raise
+        if out and not following.takes_out:
+            return out["out"].copy_(following.run(*arguments))
+        return following.run(*arguments, **out)
 
     def _run(self, backend: str | Implementation | None, arguments: tuple[Any, ...], key: Hashable | None) -> Result:
         chosen = self._chosen(backend, arguments, key)

@@ -10,15 +10,21 @@ from typing import Any
 import torch
 
 from comfy_kitchen.constraints import FunctionConstraints
+from comfy_kitchen.exceptions import NoCapableBackendError
 from comfy_kitchen.runtime.notice import warn
 from comfy_kitchen.runtime.registry import registry
 
 EAGER = "eager"
+TRITON = "triton"
 
 # Why something cannot run on a device, or None if it can.
 DeviceRule = Callable[[torch.device], str | None]
 # From a call's arguments to a function of them that has its decisions made.
 Specialize = Callable[..., Callable[..., Any]]
+
+
+class GaveUp(NoCapableBackendError):
+    """From a `run` that has the attribute `may_give_up`. It has changed no input, and declines the call from now on."""
 
 
 @dataclass(frozen=True, eq=False)

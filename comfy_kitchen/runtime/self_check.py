@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from comfy_kitchen.runtime import devices, settings
+from comfy_kitchen.runtime.implementation import TRITON
 from comfy_kitchen.runtime.notice import warn
 from comfy_kitchen.runtime.selector import selection
 
@@ -38,6 +39,10 @@ def checking() -> Iterator[None]:
         _thread.is_checking = previous
 
 
+def is_checking() -> bool:
+    return _thread.is_checking
+
+
 def is_suspended() -> bool:
     """A check would break a graph's capture, so it waits for the next call outside one."""
     return _thread.is_checking or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
@@ -45,7 +50,8 @@ def is_suspended() -> bool:
 
 def needs_check(backend: str, info: devices.DeviceInfo) -> bool:
     wanted = settings.SELF_CHECK.read()
-    is_tried = backend == selection.backend and info.has_wgmma and sys.platform == "linux"
+    is_on_hopper = info.capability == (9, 0) and not info.gfx if backend == TRITON else info.has_wgmma
+    is_tried = backend in (selection.backend, TRITON) and is_on_hopper and sys.platform == "linux"
     return not is_tried if wanted is None else wanted
 
 

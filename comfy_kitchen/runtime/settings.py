@@ -69,6 +69,11 @@ def _digits_of(pattern: str) -> Callable[[str], int]:
 _SWITCH = dict.fromkeys(("1", "on", "true", "yes"), True) | dict.fromkeys(("0", "off", "false", "no"), False)
 
 
+def is_triton_interpreted() -> bool:
+    """Triton's own variable, so no `Setting`."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def _user_cache() -> Path | None:
     """None for a user without a home."""
     named = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", "")

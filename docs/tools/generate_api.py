@@ -77,7 +77,7 @@ These modules, with the names listed here and on the pages above, are the API. A
 {modules}
 
 - `backends.eager`, `backends.cuda` and `backends.hip` also have each op of that backend under its own name, without
-  `backend`. `backends.triton` is empty.
+  `backend`. `backends.triton` has those with a Triton kernel.
 - Each layout can also be imported from its format's module in `comfy_kitchen.tensor`: `fp8`, `nvfp4`, `mxfp8`, `int8`,
   `convrot_w4a4`, `w4a8_int8`, `svdquant_w4a4` and `awq_w4a16`, as can the functions that are named after a format.
 - The package also has `__version__`, `registry`, `DTYPE_TO_CODE`, `gated_delta_slot_max` and `gated_delta_ctl_ints`.

@@ -20,6 +20,24 @@ RUNS = [
 
 @pytest.mark.parametrize(("group", "case", "device"), RUNS)
 def test_case(group, case, device, registry):
+    assert_as_recorded(group, case, device)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("group", GROUPS)
+def test_cases_with_triton_as_the_only_kernels(group, triton, registry):
+    failures = {}
+    for case in CASES[group]:
+        registry.set_priority(["triton", "eager"])
+        registry.enable("triton")
+        try:
+            assert_as_recorded(group, case, "cuda")
+        except Exception as error:
+            failures[case.name] = repr(error)
+    assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
+
+
+def assert_as_recorded(group, case, device):
     index, store = recordings.load(group)
     try:
         with patch.dict(LAYOUTS):  # some cases register layouts of their own

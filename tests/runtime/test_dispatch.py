@@ -88,8 +88,8 @@ def test_the_backend_keyword_never_falls_back(registry):
     assert refusal.value.failures == {"xpu_only": "x: device must be xpu, not cpu"}
     with pytest.raises(ck.BackendNotImplementedError, match="rms_adaln"):
         ck.rms_adaln(X, X, X, backend="xpu_only")
-    with pytest.raises(ck.BackendNotFoundError, match=r"triton.*not implemented"):
-        server(backend="triton")
+    with pytest.raises(ck.BackendNotFoundError, match=r"tilelang.*not implemented"):
+        server(backend="tilelang")
     with pytest.raises(TypeError, match="backend: must be"):
         server(backend=["eager"])
 

@@ -102,8 +102,8 @@ def test_compiled_training_with_changing_lengths():
 
 
 def test_backend_keyword_holds_inside_a_compiled_graph():
-    compiled = torch.compile(lambda x: ck.adaln(x, x, x, backend="triton"), fullgraph=True, backend="aot_eager")
-    with pytest.raises(ck.BackendNotFoundError, match="triton"):
+    compiled = torch.compile(lambda x: ck.adaln(x, x, x, backend="tilelang"), fullgraph=True, backend="aot_eager")
+    with pytest.raises(ck.BackendNotFoundError, match="tilelang"):
         compiled(torch.randn(2, 8))
 
 

@@ -11,7 +11,7 @@ import torch
 
 from comfy_kitchen.checks.cases import FAMILIES, cases_of
 from comfy_kitchen.ops.gemm import int_mm, integer_gemm, scaled_mm
-from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime import devices, triton_backend
 from comfy_kitchen.runtime.explain import MatmulWitness
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.runtime.selector import selection
@@ -73,10 +73,12 @@ def table(kernels):
     for family in FAMILIES:
         cases = {case.op: case for case in cases_of(family, torch.bfloat16, torch.device("cpu"))}
         cells = {
-            name: " | ".join(_cell(kernels, case, info) for info in cards.values()) for name, case in cases.items()
+            name: " | ".join(_cell(kernels, case, info) for info in cards.values())
+            + (" | triton" if name in triton_backend.DECLARED else " | torch")
+            for name, case in cases.items()
         }
         lines += [f"| {_label(list(names))} | {row} |" for row, names in itertools.groupby(cells, cells.get)]
-    return "\n".join([f"| Op | {' | '.join(cards)} |", "|---" * (len(cards) + 1) + "|", *lines]) + "\n"
+    return "\n".join([f"| Op | {' | '.join(cards)} | No variant, Arc |", "|---" * (len(cards) + 2) + "|", *lines]) + "\n"
 
 
 def page_with(new_table):

@@ -6,15 +6,27 @@ import logging
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
 
 from comfy_kitchen.fusion.accelerator import Accelerator, checked_attention
 from comfy_kitchen.fusion.host import Options
 from comfy_kitchen.fusion.steps import ATTENTIONS
 from comfy_kitchen.integrations.comfyui.host import OVERRIDE, attention_override, comfyui_host
+from comfy_kitchen.runtime import devices
+from comfy_kitchen.runtime.implementation import TRITON
+from comfy_kitchen.runtime.registry import registry
+from comfy_kitchen.runtime.triton_backend import COMFYUI_FLAG, would_gain
 
 _KEY = "comfy_kitchen.accelerate"
 _CUDA_GRAPHS = {"auto": None, "on": True, "off": False}
+
+
+def _triton_advice(device: torch.device) -> str:
+    state = registry.list_backends()[TRITON]
+    if not (state["available"] and state["disabled"] and would_gain(devices.usable(device) or device)):
+        return ""
+    return f"\nNo native kernels serve this GPU. Start ComfyUI with {COMFYUI_FLAG} to use Triton's."
 
 
 class _Patch:
@@ -47,7 +59,7 @@ class _Patch:
         report = accelerator.report()
         if (outcome := [(block.reason, block.fusions) for block in report.blocks]) != self._logged:
             self._logged = outcome
-            logging.info("Kitchen Accelerate: %s", report)
+            logging.info("Kitchen Accelerate: %s%s", report, _triton_advice(patcher.load_device))
 
     def on_unload(self, patcher: Any, unpatch_all: bool) -> None:
         # Without `unpatch_all`, it only makes way for itself or a clone, and the weights stay.
