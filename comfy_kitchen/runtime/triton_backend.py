@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from comfy_kitchen.constraints import CallRule
+from comfy_kitchen.exceptions import NoCapableBackendError
 from comfy_kitchen.runtime import devices, self_check, triton_support
 from comfy_kitchen.runtime.implementation import TRITON, GaveUp, LazyFunction
 from comfy_kitchen.runtime.notice import warn
@@ -34,7 +35,7 @@ _warned_of: set[str] = set()
 def implement(op_name: str, path: str, rules: Sequence[CallRule] = (), takes_out: bool = False) -> None:
     """Gives an op a Triton launcher, as "package.module:function". `Op.implement` describes the arguments.
 
-    If a kernel does not compile, the next backend repeats the call. So only the last launch may overwrite an input.
+    If a kernel does not start, the next backend repeats the call. So an op's one target is written by one launch.
     """
     DECLARED[op_name] = Declaration(path, rules, takes_out)
 
@@ -105,9 +106,11 @@ class Launcher:
                 raise
             raise self._give_up(device, triton_support.summary(error)) from error
 
-    def _give_up(self, device: torch.device, cause: str) -> GaveUp:
+    def _give_up(self, device: torch.device, cause: str) -> NoCapableBackendError:
         reason = f"its kernel did not compile or start on {device} ({cause})"
         if not self_check.is_checking():  # which keeps and reports its own verdict
             self.failures[device], registry.choices = reason, {}
             _warn_once(cause, f"backend '{TRITON}', {self._op_name}: {reason}, so the next backend serves it there.")
+        if len(OPS[self._op_name].written) > 1:  # repeating the call might rotate q twice
+            return NoCapableBackendError(self._op_name, {TRITON: f"{reason}, and its targets may be partly written"})
         return GaveUp(self._op_name, {TRITON: reason})

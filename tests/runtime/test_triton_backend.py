@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.targets import as_replayed
+from support.targets import as_replayed, sample_arguments
 
 import comfy_kitchen as ck
 from comfy_kitchen.cli import check, doctor, main
@@ -161,6 +161,23 @@ def test_the_next_backend_fills_out(x, break_launches):
     assert torch.equal(out, ck.fp16_linear(x, x, backend="eager"))
 
 
+def test_a_call_that_may_be_half_done_is_not_repeated(x, break_launches):
+    triton_backend.implement("apply_rope_", f"{__name__}:apply_rope_")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OPS["apply_rope_"], "implementations", dict(OPS["apply_rope_"].implementations))
+        triton_backend.offer({x.device.type})
+        break_launches(OSError("no ptxas"))
+        arguments = sample_arguments("apply_rope_", x.device)
+        with pytest.warns(RuntimeWarning), pytest.raises(ck.NoCapableBackendError, match="partly written"):
+            ck.apply_rope_(*arguments)
+        assert ck.explain("apply_rope_", *arguments).backend == "eager"
+
+
+def apply_rope_(q, k, table):
+    q.neg_()
+    _copy[(1,)](k, k, 1, BLOCK=1)
+
+
 def test_asked_for_by_name_it_never_falls_back(x, break_launches):
     break_launches(OSError("no ptxas"))
     with pytest.warns(RuntimeWarning), pytest.raises(ck.NoCapableBackendError, match="no ptxas"):
@@ -254,11 +271,10 @@ def test_accelerate_takes_its_attention_where_int8_is_faster(x, monkeypatch, arc
     monkeypatch.setattr(devices, "device_info", lambda device: nvidia(arch))
     q = torch.empty(1, 1, 4096, 64, dtype=torch.float16, device=x.device)
     monkeypatch.setattr(steps, "_cudnn_takes", lambda q, k, v: True)
-    assert (steps.Attention("auto", None)._choose(q, q, q, None) == kernel)
+    assert steps.Attention("auto", None)._choose(q, q, q, None) == kernel
 
 
 def test_check_lists_its_cases(x, monkeypatch, capsys):
-    monkeypatch.setattr(triton_backend, "DECLARED", {"adaln": None})
     monkeypatch.setattr(triton_support, "gpus", lambda: [x.device])
     monkeypatch.setattr(triton_support, "why_absent", lambda: None)
     monkeypatch.setattr(triton_support, "why_not_started", lambda: None)
@@ -266,8 +282,9 @@ def test_check_lists_its_cases(x, monkeypatch, capsys):
     monkeypatch.setattr(check, "compare_backend", only_adaln(check.compare_backend))
     assert main(["check", "--triton"]) == 0
     assert "| adaln" in capsys.readouterr().out
-    monkeypatch.setattr(JITFunction, "run", lambda kernel, x, y, *args, **kwargs: y.zero_())
-    assert main(["check", "--triton"]) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(JITFunction, "run", lambda kernel, x, y, *args, **kwargs: y.zero_())
+        assert main(["check", "--triton"]) == 1
     assert "**FAILED**" in capsys.readouterr().out
 
 

@@ -78,7 +78,9 @@ def table(kernels):
             for name, case in cases.items()
         }
         lines += [f"| {_label(list(names))} | {row} |" for row, names in itertools.groupby(cells, cells.get)]
-    return "\n".join([f"| Op | {' | '.join(cards)} | No variant, Arc |", "|---" * (len(cards) + 2) + "|", *lines]) + "\n"
+    return (
+        "\n".join([f"| Op | {' | '.join(cards)} | No variant, Arc |", "|---" * (len(cards) + 2) + "|", *lines]) + "\n"
+    )
 
 
 def page_with(new_table):
