@@ -156,6 +156,7 @@ def test_a_gpu_that_the_build_cannot_run_on_is_reported_once(site, monkeypatch):
     selection = selected(CU13)
     selection.module = SimpleNamespace(probe=probe)
     monkeypatch.setattr(devices, "selection", selection)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(major=8, minor=6))
     devices.unsupported_reason.cache_clear()
     try:
         with pytest.warns(RuntimeWarning, match="built for 90, cannot run on GPU 1.*pip install") as caught:
