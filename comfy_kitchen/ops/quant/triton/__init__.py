@@ -1,0 +1,1 @@
+"""Triton kernels for the quantized formats. Only the modules beside this one import Triton."""
