@@ -94,7 +94,7 @@ class Op(Dispatcher[Result, Unpack[Arguments]]):
         if native and specialize:
             raise TypeError("specialize: takes the place of `native`, so give only one")
         self.native: Callable[..., Any] | None = partial(_specialize_and_run, specialize) if specialize else native
-        self._native_rules = (*native_rules, op_rules.native_rank_rule)
+        self.native_rules = (*native_rules, op_rules.native_rank_rule)
         whole = inspect.signature(function)
         own = [p for p in whole.parameters.values() if p.name in names or p.name not in _CONTROLS]
         self.signature = whole.replace(parameters=own)
@@ -196,7 +196,7 @@ class Op(Dispatcher[Result, Unpack[Arguments]]):
             backend,
             partial(self.native, kernels),
             "cuda",
-            self._native_rules,
+            self.native_rules,
             takes_out=True,
             specialize=partial(self._specialize, kernels) if self._specialize else None,
             unsupported_reason=lambda device: device_facts.unsupported_reason(device.index),

@@ -53,6 +53,11 @@ def _convert(builder, source, dtype, rounding=None):
     return interpreter.TensorHandle(converted.reshape(source.data.shape), dtype.scalar)
 
 
+def _fma(builder, x, y, z):
+    """The interpreter rounds the product."""
+    return interpreter.TensorHandle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
 def _interpret(kernel, *args, **kwargs):
     # Once for the launch. The interpreter would patch the language for each call of a function, and not restore it.
     scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"core": tl.core}))
@@ -77,6 +82,7 @@ def interpreted():
         patch.setattr(JITFunction, "run", _interpret)
         patch.setattr(JITFunction, "__call__", _call)
         patch.setattr(JITFunction, "__get__", _as_method, raising=False)
+        patch.setattr(interpreter.InterpreterBuilder, "create_fma", _fma)
         for name in ("create_fp_trunc", "create_fp_ext", "create_fp_to_fp"):
             patch.setattr(interpreter.InterpreterBuilder, name, _convert)
         yield

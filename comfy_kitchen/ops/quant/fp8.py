@@ -192,7 +192,7 @@ def _stochastic_native(kernels: Kernels, x: Tensor, rng: Tensor, output_type: to
     return out
 
 
-_ONE_SCALE = rule_from_check(_check_native, {}, ["scale"])
+ONE_SCALE_RULE = rule_from_check(_check_native, {}, ["scale"])
 
 _QUANTIZE = Op(
     quantize_per_tensor_fp8,
@@ -202,7 +202,7 @@ _QUANTIZE = Op(
     check=_check,
     eager=_quantize_eager,
     native=_quantize_native,
-    native_rules=[_ONE_SCALE],
+    native_rules=[ONE_SCALE_RULE],
     fake=_result,
     any_device=["scale"],
 )

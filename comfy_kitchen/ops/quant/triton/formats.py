@@ -61,6 +61,12 @@ def round_to(values, dtype: tl.constexpr):
 
 
 @triton.jit
+def round_in_range(values, dtype: tl.constexpr):
+    """What `dtype` cannot hold is left as it is."""
+    return tl.where(tl.abs(values) > largest(dtype), values, round_to(values, dtype))
+
+
+@triton.jit
 def round_if_normal(values, dtype: tl.constexpr):
     """Stored checkpoints were made with scales in the input's dtype. One that it cannot hold stays in float32."""
     return tl.where(is_normal(values, dtype), round_to(values, dtype), values)
@@ -85,6 +91,12 @@ def nearest_integer(values):
 
 
 @triton.jit
+def rint(values):
+    """As `nearest_integer`, in float32."""
+    return values + _INTEGER_SHIFT - _INTEGER_SHIFT
+
+
+@triton.jit
 def decode_float8(codes, is_e5m2: tl.constexpr):
     """Takes uint8."""
     signed = codes.to(tl.int8, bitcast=True).to(tl.int16)
@@ -95,3 +107,31 @@ def decode_float8(codes, is_e5m2: tl.constexpr):
         values = (signed << 7 & -0x4080).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
         values = tl.where(tl.abs(values) == 480.0, float("nan"), values)
     return values
+
+
+@triton.jit
+def encode_float8(values, is_e5m2: tl.constexpr):
+    """The nearest values as uint8. Ties go to even, infinity saturates and NaN stays NaN."""
+    dropped: tl.constexpr = 21 if is_e5m2 else 20
+    smallest: tl.constexpr = 127 - (14 if is_e5m2 else 6)
+    magnitudes = tl.minimum(tl.abs(values), 57344.0 if is_e5m2 else 448.0, tl.PropagateNan.ALL)
+    # A sum with this has the format's spacing.
+    shift = from_bits(tl.maximum(to_bits(magnitudes) & INFINITY_BITS, smallest << 23)) * 2.0**dropped
+    # Scaled so that the subnormals of the two formats line up, a float32 has the code in its bits.
+    bits = to_bits((magnitudes + shift - shift) * 2.0 ** (1 - smallest)).to(tl.uint32, bitcast=True)
+    codes = tl.minimum(bits, 0x7F << dropped) << 24 - dropped
+    return ((codes & 0x7FFFFFFF | values.to(tl.uint32, bitcast=True) & 0x80000000) >> 24).to(tl.uint8)
+
+
+@triton.jit
+def is_moderate(divisor):
+    """With room for a block's scale as a further factor."""
+    return (divisor >= 2.0**-50) & (divisor <= 2.0**50)
+
+
+@triton.jit
+def divide(values, divisor):
+    """As `tl.div_rn` by a moderate divisor that many values share, in a third of the time. Overflow gives NaN."""
+    reciprocal = tl.div_rn(1.0, divisor)
+    estimate = values * reciprocal
+    return tl.fma(tl.fma(estimate, divisor, -values), -reciprocal, estimate)

@@ -13,7 +13,7 @@ def _partner(values, distance: tl.constexpr):
     """The value at `column ^ distance`. It compiles to one shuffle or to nothing, and keeps the block's layout."""
     size: tl.constexpr = values.shape[0]
     pairs = tl.reshape(to_bits(values), (size // (2 * distance), 2, distance))
-    return from_bits(tl.reshape(pairs ^ tl.xor_sum(pairs, 1, keep_dims=True), (size,)))
+    return from_bits(tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, (size,)))
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from comfy_kitchen.ops.common.strides import as_matrix, with_contiguous_rows
 from comfy_kitchen.ops.gemm.activations import INPUT_WIDTHS
 from comfy_kitchen.ops.quant.triton.formats import (
     FLOAT32_MAX,
+    divide,
     from_bits,
     is_finite,
     magnitude_bits,
@@ -67,13 +68,21 @@ def row_codes(reduced, amax, group_size: tl.constexpr, dtype: tl.constexpr, is_r
 
 @triton.jit
 def to_steps(values, divisor, dtype: tl.constexpr):
-    # No quotient of two bfloat16 lies close enough to a rounding boundary for the reciprocal's error to show.
-    return round_to(values * tl.div_rn(1.0, divisor) if dtype == tl.bfloat16 else tl.div_rn(values, divisor), dtype)
+    if dtype == tl.bfloat16:
+        # No quotient of two bfloat16 lies close enough to a rounding boundary for the reciprocal's error to show.
+        steps = values * tl.div_rn(1.0, divisor)
+    elif dtype == tl.float16:
+        steps = divide(values, divisor)
+    else:
+        steps = tl.div_rn(values, divisor)
+    return round_to(steps, dtype)
 
 
 @triton.jit
 def _sigmoid(x):
-    return 1.0 / (1.0 + tl.exp(-x))
+    # These two are one instruction each, where `exp` and a division guard their ranges.
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from comfy_kitchen.ops.quant.triton.formats import clamp, decode_float8, nearest_integer
+from comfy_kitchen.ops.quant.triton.formats import (
+    clamp,
+    decode_float8,
+    is_finite,
+    largest,
+    nearest_integer,
+    rint,
+    round_in_range,
+    widen,
+)
+from comfy_kitchen.ops.quant.triton.hadamard import restore, rotate_reduced
 from comfy_kitchen.ops.quant.w4a8.format import Stored
 
 _BLOCK = 1024
 
 
 @triton.jit
-def _fields(plane, octets, mask, width: tl.constexpr):
+def words_of(plane, width: tl.constexpr):
     """Eight fields make one word."""
     word: tl.constexpr = tl.uint32 if width == 4 else tl.uint16 if width == 2 else tl.uint8
-    words = tl.load(plane.to(tl.pointer_type(word)) + octets, mask, 0).to(tl.int32)
+    return plane.to(tl.pointer_type(word))
+
+
+@triton.jit
+def _fields(plane, octets, mask, width: tl.constexpr):
+    words = tl.load(words_of(plane, width) + octets, mask, 0).to(tl.int32)
     return words >> tl.arange(0, 8)[None, :] * width & (1 << width) - 1
 
 
@@ -66,7 +83,40 @@ def unpack_kernel(
     tl.store(out_scales + row, tl.where(tl.max(has_nan) > 0, float("nan"), tl.load(s_channel + row)))
 
 
-def _scale_operand(s_rel: Tensor) -> Tensor:
+@triton.jit(do_not_specialize=["rows"])
+def dequantize_kernel(
+    qdata,
+    s_rel,
+    s_channel,
+    codebook,
+    correction,
+    out,
+    rows,
+    columns,
+    bits: tl.constexpr,
+    group_size: tl.constexpr,
+    rotation: tl.constexpr,
+    block: tl.constexpr,
+):
+    dtype: tl.constexpr = out.dtype.element_ty
+    across = tl.cdiv(columns, block)
+    row, start = (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * block
+    octets = start // 8 + tl.arange(0, block // 8)[:, None]
+    steps, _ = _unrounded_steps(qdata, s_rel, codebook, row, octets, columns, bits, group_size)
+    scale = tl.load(s_channel + row)
+    values, can_saturate = rint(steps) * scale, is_finite(scale)
+    if correction is not None:
+        at = _groups(octets, group_size).to(tl.int64) * rows + row
+        offsets = widen(tl.load(correction + at, octets < columns // 8))
+        values, can_saturate = values + offsets, is_finite(offsets) & can_saturate
+    values = tl.where(can_saturate, clamp(values, largest(tl.float32)), values)
+    values = round_in_range(values, dtype)
+    values = restore(rotate_reduced(tl.reshape(values, (block,)), rotation), rotation, dtype)
+    column = start + tl.arange(0, block)
+    tl.store(out + row * columns + column, values, column < columns)
+
+
+def scale_operand(s_rel: Tensor) -> Tensor:
     return s_rel if s_rel.dtype == torch.float32 else s_rel.view(torch.uint8)
 
 
@@ -79,6 +129,37 @@ def to_int8(weight: Stored) -> tuple[Tensor, Tensor]:
         return out, s_channel.clone()
     scales = torch.empty_like(s_channel)
     unpack_kernel[(rows,)](
-        qdata, _scale_operand(s_rel), s_channel, codebook, out, scales, columns, weight.bits, group_size, _BLOCK
+        qdata,
+        scale_operand(s_rel),
+        s_channel,
+        codebook,
+        out,
+        scales,
+        columns,
+        weight.bits,
+        group_size,
+        _BLOCK,
+        enable_fp_fusion=False,
     )
     return out, scales
+
+
+def dequantize_w4a8(out: Tensor, *fields: Any) -> None:
+    """`fields` are those of a `Stored`."""
+    weight, (rows, columns) = Stored(*fields), out.shape
+    qdata, s_rel, s_channel, codebook, correction, group_size, rotation = weight
+    dequantize_kernel[(rows * -(-columns // _BLOCK),)](
+        qdata,
+        scale_operand(s_rel),
+        s_channel,
+        codebook,
+        correction,
+        out,
+        rows,
+        columns,
+        weight.bits,
+        group_size,
+        rotation,
+        _BLOCK,
+        enable_fp_fusion=False,
+    )

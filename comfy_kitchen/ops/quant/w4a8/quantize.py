@@ -17,10 +17,10 @@ from comfy_kitchen.ops.common.rounding import round_in_range, saturate
 from comfy_kitchen.ops.quant.w4a8.format import LARGEST_STEP, Stored, pack_planes, to_steps
 
 MIN_SCALE = 1e-8
-_REFITS = 2
+REFITS = 2
 _E4M3_MAX_BYTE = 0x7E
 # A power of two, which changes no rounding. It keeps the sums of the largest weights finite.
-_HEADROOM = 2.0**-20
+HEADROOM = 2.0**-20
 
 # Takes [rows, groups, group size] to integers.
 Rounding = Callable[[Tensor], Tensor]
@@ -79,10 +79,10 @@ def _fit_scales(
     groups: Tensor, sigma: Tensor, nearest_level: Callable[[Tensor], Tensor], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Takes turns at choosing the levels, and the scale of least squared error for them."""
-    levels, shrunk = nearest_level(groups / sigma), groups * _HEADROOM
-    for _ in range(_REFITS):
+    levels, shrunk = nearest_level(groups / sigma), groups * HEADROOM
+    for _ in range(REFITS):
         energy = levels.square().sum(-1, keepdim=True).clamp_min_(MIN_SCALE)
-        sigma = (shrunk * levels).sum(-1, keepdim=True) / (energy * _HEADROOM)
+        sigma = (shrunk * levels).sum(-1, keepdim=True) / (energy * HEADROOM)
         sigma.clamp_(MIN_SCALE, torch.finfo(torch.float32).max)
         levels = nearest_level(groups / sigma)
     return _split_scales(sigma, levels, dtype)
