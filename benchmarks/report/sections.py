@@ -42,6 +42,7 @@ class Sections:
             "decoding": self.one_shape(rows.DECODING),
             "adapters": self.one_shape(rows.ADAPTERS),
             "meshes": self.meshes(),
+            "cpu": self.on_a_cpu(results.run("cpu_ops")),
             "host": table(["Call", "µs", UPSTREAM], (self.host(*row) for row in rows.HOST.items())),
             "block": self.block(),
             "step": self.if_measured("step", STEP, self.step),
@@ -126,6 +127,19 @@ class Sections:
         on_cpu = self.results.run("other_ops-cpu").ours["us"]
         lines = ([*self.line(key, label), seconds(on_cpu.get(key))] for key, label in rows.MESHES.items())
         return table(["Op", "Time, µs", UPSTREAM, "On a CPU, s"], lines)
+
+    def on_a_cpu(self, run: Run) -> str:
+        ops, dtypes = (
+            list(dict.fromkeys(part)) for part in zip(*(key.split("/") for key in run.ours["us"]), strict=True)
+        )
+
+        def cells(key: str) -> list[str]:
+            return [three_digits(run.figure(key) / 1e3), ratio(run.speed_up(key))]
+
+        header = ["Op", *(cell for dtype in dtypes for cell in (f"{dtype}, ms", UPSTREAM))]
+        return table(
+            header, ([f"`{op}`", *(cell for dtype in dtypes for cell in cells(f"{op}/{dtype}"))] for op in ops)
+        )
 
     def host(self, key: str, label: str) -> list[str]:
         return [label, duration(self.measure.figure(key)), ratio(self.measure.speed_up(key))]

@@ -146,6 +146,13 @@ def usable(device: torch.device | str | int | None) -> torch.device | None:
         raise ValueError(f"device: torch cannot use {device!r} ({str(error).strip().splitlines()[0]})") from None
 
 
+def has_float64(device: torch.device) -> bool:
+    """MPS has none, nor has the Arc A-series."""
+    if device.type == "xpu":
+        return bool(torch.xpu.get_device_properties(device).has_fp64)
+    return device.type != "mps"
+
+
 def name_of(device: torch.device) -> str:
     if device.type == "xpu":
         return torch.xpu.get_device_name(device)

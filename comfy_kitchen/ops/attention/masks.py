@@ -23,7 +23,9 @@ def compact(mask: Tensor) -> Tensor:
     if mask.dtype == torch.bool or mask.dtype in FLOATS:
         return mask
     narrow = mask.float()
-    return narrow.masked_fill_((narrow == -math.inf) & (mask.double() > -math.inf), torch.finfo(torch.float32).min)
+    if mask.dtype != torch.float64:
+        return narrow
+    return narrow.masked_fill_((narrow == -math.inf) & (mask > -math.inf), torch.finfo(torch.float32).min)
 
 
 def for_kernels(mask: Tensor, keys: int) -> Tensor:

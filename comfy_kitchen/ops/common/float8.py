@@ -33,10 +33,13 @@ def decode_float8(x: Tensor) -> Tensor:
     return values.masked_fill_(magnitudes == 0x7F, torch.nan)
 
 
-def encode_float8(values: Tensor, dtype: torch.dtype) -> Tensor:
+def encode_float8(values: Tensor, dtype: torch.dtype, *, overwrite: bool = False) -> Tensor:
     """The bytes of the nearest values, as uint8. Ties go to even, infinity saturates and NaN stays NaN."""
     limit = torch.finfo(dtype).max
-    values = values.clamp(-limit, limit)
+    # A CPU clamps and converts float32 quickest.
+    if values.is_cpu and values.dtype != torch.float32:
+        values, overwrite = values.float(), True
+    values = values.clamp_(-limit, limit) if overwrite else values.clamp(-limit, limit)
     if values.device.type in DEVICES_WITH_FLOAT8:
         return values.to(dtype).view(torch.uint8)
     values = values.float()

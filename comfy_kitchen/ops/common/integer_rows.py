@@ -1,10 +1,12 @@
 """Rows of integer codes with one scale each: quantizing and dequantizing for INT8, ConvRot and W4A4.
 
-`kernels` is the extension module, or None for PyTorch. Both give the same bits. A group size of 1 means no rotation.
+`kernels` is the extension module, or None for PyTorch. Both give the same bits, unless `any_order` is set.
+A group size of 1 means no rotation.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -12,9 +14,11 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.ops.common.chunking import row_blocks
+from comfy_kitchen.ops.common.float8 import is_normal
 from comfy_kitchen.ops.common.hadamard import rotate, rotate_saturating
 from comfy_kitchen.ops.common.nibbles import pack_nibbles, unpack_nibbles
 from comfy_kitchen.ops.common.random import noise_key, round_stochastically
+from comfy_kitchen.ops.common.shortcuts import surely
 from comfy_kitchen.ops.common.strides import with_contiguous_rows
 from comfy_kitchen.runtime.kernels import Kernels
 
@@ -33,18 +37,33 @@ def scale_for(amax: Tensor, bits: int = 8) -> Tensor:
 
 def _rounded_scale(scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Stored checkpoints were made by dividing in the input's dtype. A scale that it cannot hold stays in float32."""
-    limits, size = torch.finfo(dtype), scale.abs()
-    return torch.where((size >= limits.tiny) & (size <= limits.max), scale.to(dtype).float(), scale)
+    return torch.where(is_normal(scale, dtype), scale.to(dtype).float(), scale)
+
+
+def _row_amax(x: Tensor) -> Tensor:
+    """Float32 (..., 1), by the quickest reduction that the device has."""
+    if not x.is_cpu:
+        amax: Tensor = torch.linalg.vector_norm(x, math.inf, -1, keepdim=True) if x.is_cuda else x.abs().amax(-1, True)
+        return amax.float()
+    if x.dtype == torch.float32:
+        return torch.maximum(x.amax(-1, keepdim=True).abs(), x.amin(-1, keepdim=True).abs())
+    # Magnitudes are in the order of their bits, with NaN last.
+    return x.abs().view(torch.int16).amax(-1, keepdim=True).view(x.dtype).float()
 
 
 def to_codes(values: Tensor, dtype: torch.dtype, scale: Tensor, bits: int, key: int | None, rows: Tensor) -> Tensor:
-    """The codes of float32 `values` that came from `dtype`, as floats. `rows` numbers the rows for the noise."""
-    if key is None:
-        steps = (values / _rounded_scale(scale, dtype)).to(dtype).round_()
-    else:
-        steps = round_stochastically(values / scale, key, rows)
+    """The codes of `values`, which have or came from `dtype`, as floats. `rows` numbers the rows for the noise."""
     lowest, highest = CODE_RANGES[bits]
-    return steps.clamp_(lowest, highest).nan_to_num_(lowest).masked_fill_(~scale.isfinite(), 0)
+    is_ordinary = surely(partial(is_normal, dtype=dtype), scale)
+    if key is not None:
+        steps = round_stochastically(values.float() / scale, key, rows)
+    elif is_ordinary:
+        steps = (values / scale.to(dtype)).to(dtype).float().round_()
+    else:
+        # Torch promotes as it reads, unless the scale has no axes.
+        steps = (values / torch.atleast_1d(_rounded_scale(scale, dtype))).to(dtype).round_()
+    steps.clamp_(lowest, highest).nan_to_num_(lowest)
+    return steps if is_ordinary else steps.masked_fill_(~scale.isfinite(), 0)
 
 
 def row_numbers(x: Tensor) -> Tensor:
@@ -69,13 +88,13 @@ def quantize_transformed_rows(
     scales.fill_(MIN_SCALE)
     key, numbers = noise_key(seed), row_numbers(x)
     for block in row_blocks(x):
-        if transform:
-            exact = transform(block.of(x))
-            fits = exact.abs().amax(-1, keepdim=True).to(x.dtype).isfinite()
-            rows = torch.where(fits, exact.to(x.dtype).float(), exact)
-        else:
-            rows = block.of(x).float()
-        scale = scale_for(rows.abs().amax(-1, keepdim=True), bits)
+        rows = transform(block.of(x)) if transform else block.of(x)
+        amax = _row_amax(rows)
+        if rows.dtype != x.dtype:
+            fits = amax.to(x.dtype).isfinite()
+            rows = rows.to(x.dtype) if surely(torch.all, fits) else torch.where(fits, rows.to(x.dtype), rows)
+            amax = torch.where(fits, amax.to(x.dtype), amax)
+        scale = scale_for(amax, bits)
         # W4A4 stores the scale that it divides by.
         scale = block.of(scales).copy_(_rounded_scale(scale, x.dtype) if bits == 4 else scale)
         steps = to_codes(rows, x.dtype, scale, bits, key, block.of(numbers))
@@ -90,10 +109,12 @@ def plan_quantizer(
     seed: int | None = None,
     bits: int = 8,
     nibbles: bool = False,
+    *,
+    any_order: bool = False,
 ) -> Callable[[Tensor], Quantized]:
-    """For tensors with the shape and device of `like`. Only rotated rows may have 4 bits."""
+    """For tensors with the shape and device of `like`. Only rotated rows may have 4 bits. `any_order` is `rotate`'s."""
     if kernels is None or group_size > MAX_NATIVE_GROUP:
-        rotation = partial(rotate_saturating, group_size=group_size) if group_size > 1 else None
+        rotation = partial(rotate_saturating, group_size=group_size, any_order=any_order) if group_size > 1 else None
         return partial(quantize_transformed_rows, transform=rotation, seed=seed, bits=bits, nibbles=nibbles)
     if like.ndim == 0:
         one_row = plan_quantizer(kernels, like[None], seed=seed)
@@ -139,7 +160,11 @@ def quantize_rows(
 
 def dequantized(codes: Tensor, scale: Tensor, group_size: int = 1) -> Tensor:
     """Float32 and differentiable. Rotating the codes is exact, so the product is the only rounding."""
-    return (rotate(codes, group_size) if group_size > 1 else codes.float()) * scale.to(codes.device, torch.float32)
+    return _steps(codes, group_size) * scale.to(codes.device, torch.float32)
+
+
+def _steps(codes: Tensor, group_size: int) -> Tensor:
+    return rotate(codes, group_size, any_order=True) if group_size > 1 else codes.float()
 
 
 def dequantize_rows(
@@ -152,7 +177,11 @@ def dequantize_rows(
             with_contiguous_rows(codes), nibbles, False, scale.contiguous(), None, int(group_size), out
         )
         return
-    limit = torch.where(scale.isfinite(), scale.new_full((), torch.finfo(out.dtype).max), scale.abs())
+    largest, scale = torch.finfo(out.dtype).max, scale.to(codes.device)
+    is_in_range = surely(lambda scale: scale.abs() * (128 * group_size**0.5) <= largest, scale)
+    limit = None if is_in_range else torch.where(scale.isfinite(), scale.new_full((), largest), scale.abs())
     for block in row_blocks(out):
-        rows, bound = unpack_nibbles(block.of(codes)) if nibbles else block.of(codes), block.of(limit)
-        block.of(out).copy_(dequantized(rows, block.of(scale), group_size).clamp_(-bound, bound))
+        rows, target = unpack_nibbles(block.of(codes)) if nibbles else block.of(codes), block.of(out)
+        is_direct = group_size == 1 and out.dtype == torch.float32
+        values = (target.copy_(rows) if is_direct else _steps(rows, group_size)).mul_(block.of(scale))
+        target.copy_(values if limit is None else values.clamp_(-block.of(limit), block.of(limit)))

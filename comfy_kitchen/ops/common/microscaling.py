@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from comfy_kitchen.ops.common.nibbles import shift_right
 from comfy_kitchen.ops.common.validation import require_tensor
 
 F4_E2M1_MAX = 6.0
@@ -88,7 +89,7 @@ def unpack_uint4(uint8_data: Tensor, hi_first: bool = True) -> Tensor:
         Uint8 (..., K).
     """
     _require_bytes("uint8_data", uint8_data)
-    high, low = uint8_data >> 4, uint8_data & 15
+    high, low = shift_right(uint8_data, 4), uint8_data & 15
     return torch.stack((high, low) if hi_first else (low, high), -1).reshape(up_size(uint8_data.shape))
 
 
@@ -102,7 +103,7 @@ def swap_nibbles(packed: Tensor) -> Tensor:
         A new tensor of the same shape and dtype.
     """
     data = _as_bytes("packed", packed)
-    return (data << 4 | data >> 4).view(packed.dtype)
+    return (data << 4 | shift_right(data, 4)).view(packed.dtype)
 
 
 def fp4_x2_to_f32(a: Tensor, hi_first: bool = True) -> Tensor:

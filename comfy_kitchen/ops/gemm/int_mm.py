@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
+import timeit
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -20,11 +22,32 @@ FLOAT32_TERMS = 2**10
 ROW_MULTIPLE, COLUMN_MULTIPLE = 32, 16
 
 
+def _seconds(matmul: Callable[[], Tensor]) -> float:
+    return min(timeit.repeat(lambda: matmul()[0, 0].item(), repeat=2, number=1))
+
+
+def _is_right_and_quicker(device: torch.device) -> bool:
+    """On many processors it is a scalar loop, or saturates its sums of two products."""
+    m, n, k = (64, 128, 512) if device.type == "cpu" else (1024, 1024, 1024)
+    codes = torch.randint(-128, 128, (m + n, k), generator=torch.Generator("cpu"), dtype=torch.int8, device="cpu")
+    codes[0::4], codes[1::4] = 127, -128
+    a, weight = codes.to(device).split([m, n])
+    in_floats = functools.partial(_matmul_in_floats, a, weight)
+    in_integers = functools.partial(torch_compat.int_mm, a, weight.t())
+    try:
+        sums = in_integers()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # each device's library has its own words for what it lacks
+        return False
+    return torch.equal(sums, in_floats()) and _seconds(in_integers) < _seconds(in_floats)
+
+
 @functools.cache
 def has_int_mm(device: torch.device) -> bool:
-    """Not on the CPU, where it is a scalar loop or saturates on many processors."""
+    """Whether to use torch's INT8 matmul. The sums are the same either way."""
     if device.type != "cuda":
-        return False
+        return device.type != "meta" and _is_right_and_quicker(device)
     if sys.platform == "win32" if torch.version.hip else torch.cuda.get_device_capability(device) < (7, 5):
         return False
     square = torch.zeros(ROW_MULTIPLE, ROW_MULTIPLE, dtype=torch.int8, device=device)

@@ -16,7 +16,6 @@ from comfy_kitchen.ops.common.integer_rows import (
     MAX_NATIVE_GROUP,
     Quantized,
     plan_quantizer,
-    quantize_rows,
     quantized_rows_like,
 )
 from comfy_kitchen.ops.common.planning import Planned, Run, by_name
@@ -70,7 +69,7 @@ def plan_prologue(
 ) -> Prologue:
     """For tensors with the shapes and devices of these. A group size of 1 means no rotation. Checks nothing."""
     if modulation is None and not ACTIVATIONS[act]:
-        quantize = plan_quantizer(kernels, like, group_size)
+        quantize = plan_quantizer(kernels, like, group_size, any_order=True)
         return lambda x, act_weight, modulation: quantize(x)
     *leading, columns = like.shape
     is_whole_vectors = columns % (_KERNEL_VECTOR * INPUT_WIDTHS[act]) == 0
@@ -107,7 +106,8 @@ def _quantize_unfused(
     (codes, scales), x = _results_for(x, act), as_matrix(x)
     for rows in matrix_chunks(x) or [slice(None)]:
         values = unfused_input(x[rows], act, act_weight, act_eps, modulation, kernels)
-        as_matrix(codes)[rows], as_matrix(scales)[rows] = quantize_rows(kernels, values, group_size)
+        quantize = plan_quantizer(kernels, values, group_size, any_order=True)
+        as_matrix(codes)[rows], as_matrix(scales)[rows] = quantize(values)
         del values
     return codes, scales
 

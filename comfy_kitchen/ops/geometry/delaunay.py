@@ -13,6 +13,7 @@ from comfy_kitchen.ops.common.validation import require_shape
 from comfy_kitchen.ops.geometry.bowyer_watson import Tetrahedra
 from comfy_kitchen.ops.geometry.bvh import morton_codes
 from comfy_kitchen.ops.geometry.insertion_rounds import COORDINATE_BITS, insert_in_rounds
+from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.kernels import Kernels
 from comfy_kitchen.runtime.op import Op
 
@@ -29,7 +30,8 @@ def delaunay3d(points: Tensor, *, backend: str | None = None) -> tuple[Tensor, T
 
     Returns:
         The vertices, float64 (N + 4, 3), each point moved by at most 1e-10 of their size; the tetrahedra, int32 (M, 4),
-        of positive volume; and int32 (M, 4) with the neighbor opposite each corner, or -1.
+        of positive volume; and int32 (M, 4) with the neighbor opposite each corner, or -1. All are on the CPU if the
+        device of `points` has no float64.
     """
     return _DELAUNAY(backend, points)
 
@@ -103,6 +105,10 @@ def _in_canonical_order(corners: Tensor, neighbors: Tensor, names: Tensor) -> tu
     return tets[order], numbers[around[order]]
 
 
+def _home(points: Tensor) -> torch.device:
+    return points.device if devices.has_float64(points.device) else torch.device("cpu")
+
+
 def _delaunay(kernels: Kernels | None, points: Tensor) -> tuple[Tensor, ...]:
     """`kernels` is None for the PyTorch version, whose many small steps are quicker on the CPU."""
     generator, count, tables = torch.Generator("cpu").manual_seed(0), len(points), None
@@ -118,13 +124,13 @@ def _delaunay(kernels: Kernels | None, points: Tensor) -> tuple[Tensor, ...]:
             tables = _triangulate(scaled, torch.randperm(count, generator=generator, device="cpu"))
         else:
             tables = insert_in_rounds(kernels, scaled)
-    return tuple(table.to(points.device) for table in (vertices, *_in_canonical_order(*tables, order)))
+    return tuple(table.to(_home(points)) for table in (vertices, *_in_canonical_order(*tables, order)))
 
 
 def _new_results(points: Tensor) -> tuple[Tensor, ...]:
     count = torch.library.get_ctx().new_dynamic_size()
-    tables = (points.new_empty(count, 4, dtype=torch.int32) for _ in range(2))
-    return points.new_empty(points.shape[0] + 4, 3, dtype=torch.float64), *tables
+    tables = (points.new_empty(count, 4, dtype=torch.int32, device=_home(points)) for _ in range(2))
+    return points.new_empty(points.shape[0] + 4, 3, dtype=torch.float64, device=_home(points)), *tables
 
 
 _DELAUNAY = Op(

@@ -102,6 +102,13 @@ def _shape(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return normal, normal.norm(dim=1), ((b - a).square() + (c - b).square() + (a - c).square()).sum(1)
 
 
+def _segment_sums(values: Tensor, owners: Tensor, lengths: Tensor) -> Tensor:
+    """In one order, which index_add keeps only on a CPU. MPS has no segment_reduce."""
+    if values.is_cuda:
+        return torch.segment_reduce(values, "sum", lengths=lengths, initial=0)
+    return values.new_zeros(len(lengths), device="cpu").index_add_(0, owners.cpu(), values.cpu()).to(values.device)
+
+
 def _check_collapses(
     vertices: Tensor, faces: Tensor, edges: Tensor, positions: Tensor, cos_threshold: float, adjacency: _Adjacency
 ) -> Checks:
@@ -120,8 +127,7 @@ def _check_collapses(
     has_normals = (old_area > _LEAST_AREA * old_sides) & (area > _LEAST_AREA * sides)
     flips = edge[has_normals & ((old * new).sum(1) < cos_threshold * old_area * area)].bincount(minlength=count)
     moved, skinny = edge.bincount(minlength=count), 1 - (_EQUILATERAL * area / sides.clamp_min(1e-20)).clamp_max(1)
-    # Unlike index_add, this sums in one order on a GPU.
-    skinny = torch.segment_reduce(skinny, "sum", lengths=moved, initial=0) / moved.clamp_min(1)
+    skinny = _segment_sums(skinny, edge, moved) / moved.clamp_min(1)
 
     neighbors = adjacency.links.view(-1, 2)[places] & _LOW_WORD
     is_third = (neighbors != own[:, None]) & (neighbors != other_end[:, None])

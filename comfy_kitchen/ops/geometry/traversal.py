@@ -13,7 +13,7 @@ from comfy_kitchen.ops.common.chunking import rows_within
 from comfy_kitchen.ops.common.validation import require_shape
 from comfy_kitchen.ops.geometry.arguments import float32, require_range
 from comfy_kitchen.ops.geometry.bvh import MeshBVH
-from comfy_kitchen.runtime import scratch
+from comfy_kitchen.runtime import devices, scratch
 
 BVH_SCHEMA = "Tensor triangles, Tensor index, Tensor child, Tensor box"
 _INT32 = ParamConstraint(frozenset({torch.int32}))
@@ -41,7 +41,7 @@ def check_bvh(triangles: Tensor, index: Tensor, child: Tensor, box: Tensor) -> N
 
 
 def precise(values: Tensor) -> Tensor:
-    return values if values.device.type == "mps" else values.double()
+    return values.double() if devices.has_float64(values.device) else values
 
 
 class Traversal:

@@ -8,6 +8,7 @@ from torch import Tensor
 from comfy_kitchen.constraints import ParamConstraint
 from comfy_kitchen.ops.common.chunking import row_blocks
 from comfy_kitchen.ops.common.float8 import decode_float8, encode_float8, is_normal, saturating_product, step_at
+from comfy_kitchen.ops.common.shortcuts import surely
 from comfy_kitchen.ops.common.strides import new_like
 from comfy_kitchen.ops.common.validation import require_count, require_shape
 from comfy_kitchen.runtime.dtypes import FLOATS, FP8
@@ -21,6 +22,7 @@ FLOAT32 = ParamConstraint(frozenset({torch.float32}))
 
 # Stands in for a scale of zero. It is normal, because MPS flushes subnormals.
 _SMALLEST_FLOAT32 = 2.0**-126
+_CODES = 256
 
 
 def quantize_per_tensor_fp8(
@@ -118,9 +120,13 @@ def _quantize_eager(x: Tensor, scale: Tensor, output_type: torch.dtype) -> Tenso
     divisor = torch.where(fits, 1.0, torch.where(scale == 0, _SMALLEST_FLOAT32, scale))
     out = new_like(x, output_type)
     source, target = x.unsqueeze(-1), out.view(torch.uint8).unsqueeze(-1)
+    all_fit = surely(torch.all, fits)
     for block in row_blocks(target):
-        quotient = (block.of(source).float() * block.of(factor)).div_(block.of(divisor))
-        block.of(target).copy_(encode_float8(quotient.to(x.dtype), output_type))
+        if all_fit:
+            quotient = block.of(source) * block.of(factor).to(x.dtype)
+        else:
+            quotient = (block.of(source).float() * block.of(factor)).div_(block.of(divisor)).to(x.dtype)
+        block.of(target).copy_(encode_float8(quotient, output_type, overwrite=True))
     return out
 
 
@@ -129,7 +135,18 @@ def _dequantize_eager(x: Tensor, scale: Tensor, output_type: torch.dtype) -> Ten
     return _scaled(x, torch.where(is_normal(scale, output_type), scale.to(output_type).float(), scale), output_type)
 
 
+def _looked_up(x: Tensor, table: Tensor) -> Tensor:
+    out = new_like(x, table.dtype)
+    source, target = x.view(torch.uint8).unsqueeze(-1), out.unsqueeze(-1)
+    for block in row_blocks(target):
+        torch.index_select(table, 0, block.of(source).int().flatten(), out=block.of(target).view(-1))
+    return out
+
+
 def _scaled(x: Tensor, factors: Tensor, output_type: torch.dtype) -> Tensor:
+    if factors.ndim == 0 and x.numel() > _CODES:
+        every_code = torch.arange(_CODES, dtype=torch.int32, device=x.device).to(torch.uint8).view(x.dtype)
+        return _looked_up(x, _scaled(every_code, factors, output_type))
     out = new_like(x, output_type)
     source, target = x.unsqueeze(-1), out.unsqueeze(-1)
     for block in row_blocks(target):

@@ -144,7 +144,7 @@ def normalized(x: Tensor, norm: str | None, eps: float, axes: int = 1) -> Tensor
 
 def _eager(call: Rowwise) -> None:
     for block in row_blocks(call.out):
-        y = normalized(block.of(call.x), call.norm, call.eps)
+        y, target = normalized(block.of(call.x), call.norm, call.eps), block.of(call.out)
         y = _FUNCTIONS[call.activation](y) if call.activation else y
         y = y if call.multiplier is None else y * block.of(call.multiplier)
         y = y if call.prefix is None else torch.cat([block.of(call.prefix).float(), y], -1)
@@ -160,8 +160,8 @@ def _eager(call: Rowwise) -> None:
                 call.fp8_scale.reshape(()).clamp_min(torch.finfo(y.dtype).tiny),
                 torch.finfo(call.out.dtype).max,
             )
-            y = encode_float8((y / divisor).clamp_(-limit, limit), call.out.dtype).view(call.out.dtype)
-        block.of(call.out).copy_(y)
+            y, target = encode_float8((y / divisor).clamp_(-limit, limit), call.out.dtype), target.view(torch.uint8)
+        target.copy_(y)
 
 
 def readable(tensor: Tensor | None) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims
 from comfy_kitchen.ops.common.chunking import row_blocks
-from comfy_kitchen.ops.common.normalize import normalize
+from comfy_kitchen.ops.common.normalize import layer_norm, normalize
 from comfy_kitchen.ops.common.strides import new_like, with_contiguous_rows
 from comfy_kitchen.ops.common.validation import require_broadcast, require_epsilon, require_shape
 from comfy_kitchen.runtime.kernels import Kernels
@@ -73,7 +73,17 @@ def _adaln_formula(subtract_mean: bool, x: Tensor, scale: Tensor, shift: Tensor,
 def _adaln_eager(subtract_mean: bool, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     out = new_like(x)
     for block in row_blocks(out):
-        block.of(out).copy_(_modulated(subtract_mean, block.of(x), block.of(scale), block.of(shift), eps))
+        rows, factor, offset = block.of(x), 1 + block.of(scale).float(), block.of(shift).float()
+        if (
+            subtract_mean
+            and x.is_cpu
+            and all(term.shape[-1:] == (term.numel(),) == x.shape[-1:] for term in (factor, offset))
+        ):
+            y = layer_norm(rows, eps, factor.flatten(), offset.flatten())
+        else:
+            y = normalize(rows, eps, subtract_mean)
+            torch.addcmul(offset.reshape(offset.shape[-y.ndim :]), y, factor.reshape(factor.shape[-y.ndim :]), out=y)
+        block.of(out).copy_(y)
     return out
 
 

@@ -15,6 +15,7 @@ from comfy_kitchen.ops.common.normalize import normalize
 from comfy_kitchen.ops.common.planning import by_name, native_by_name
 from comfy_kitchen.ops.common.strides import new_like
 from comfy_kitchen.ops.common.validation import require_broadcast, require_epsilon, require_shape
+from comfy_kitchen.runtime import scratch
 from comfy_kitchen.runtime.kernels import Kernels
 from comfy_kitchen.runtime.op import AnyOp, Op
 from comfy_kitchen.runtime.rules import Refusal, floats, row_limits_rule
@@ -51,14 +52,34 @@ def _one_tensor(x: Tensor, freqs_cis: Tensor, scale: Tensor | None = None, epsil
     return _Call(x, None, freqs_cis, scale, None, epsilon)
 
 
-def _rotate(x: Tensor, table: Tensor, weight: Tensor | None, eps: float, split_half: bool) -> Tensor:
+def _parts(x: Tensor, pairs: int, split_half: bool) -> list[Tensor]:
+    """The first channel of each pair, the second, and any that are not rotated."""
+    if not split_half:
+        return [x[..., 0::2], x[..., 1::2]]
+    return [x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]]
+
+
+def _rotated_parts(x: Tensor, table: Tensor, weight: Tensor | None, eps: float, split_half: bool) -> list[Tensor]:
     y = x.float() if weight is None else normalize(x, eps) * weight.float()
     # The table may have more leading axes than x, of extent 1.
-    table, pairs = table.float().reshape(table.shape[-x.ndim - 2 :]), table.shape[-3]
-    a, b = (y[..., :pairs], y[..., pairs : 2 * pairs]) if split_half else (y[..., 0::2], y[..., 1::2])
-    rotated = [table[..., i, 0] * a + table[..., i, 1] * b for i in range(2)]
-    y = torch.cat([*rotated, y[..., 2 * pairs :]], -1) if split_half else torch.stack(rotated, -1)
-    return y.to(x.dtype).reshape(x.shape)
+    table = table.float().reshape(table.shape[-x.ndim - 2 :])
+    a, b, *rest = _parts(y, table.shape[-3], split_half)
+    if x.is_cpu and not split_half:
+        a, b = a.contiguous(), b.contiguous()
+    return [*((table[..., i, 0] * a).add_(table[..., i, 1] * b) for i in range(2)), *rest]
+
+
+def _rotate(x: Tensor, table: Tensor, weight: Tensor | None, eps: float, split_half: bool) -> Tensor:
+    parts = _rotated_parts(x, table, weight, eps, split_half)
+    return (torch.cat(parts, -1) if split_half else torch.stack(parts, -1)).to(x.dtype).reshape(x.shape)
+
+
+def _in_planes(table: Tensor, x: Tensor) -> Tensor:
+    """With the pairs adjacent in memory, as vectorized loops need, if the table is reused enough to repay a copy."""
+    if table.numel() > x.numel() // 2 or table.numel() * torch.float32.itemsize > scratch.scratch_bytes() // 2:
+        return table
+    planes = table.movedim((-2, -1), (0, 1))
+    return new_like(planes, torch.float32).copy_(planes).movedim((0, 1), (-2, -1))
 
 
 class _Form:
@@ -119,9 +140,11 @@ class _Form:
     def eager(self, call: _Call) -> Tensor | tuple[Tensor, ...]:
         results = [x if self.in_place else new_like(x) for x, _ in call.sides]
         for (x, weight), out in zip(call.sides, results, strict=True):
-            table = self.table_for(x, call)
+            table = _in_planes(self.table_for(x, call), x)
             for block in row_blocks(x):
-                block.of(out).copy_(_rotate(block.of(x), block.of(table, 3), weight, call.eps, self.split_half))
+                parts = _rotated_parts(block.of(x), block.of(table, 3), weight, call.eps, self.split_half)
+                for target, part in zip(_parts(block.of(out), table.shape[-3], self.split_half), parts, strict=True):
+                    target.copy_(part)
         return self._returned(results)
 
     def native(self, kernels: Kernels, call: _Call) -> Tensor | tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.common.arguments import as_tuple
-from comfy_kitchen.ops.common.chunking import ceil_div, scratch_chunks
+from comfy_kitchen.ops.common.chunking import block_elements, ceil_div, chunks, rows_within, scratch_chunks
 from comfy_kitchen.ops.common.planning import by_name
 from comfy_kitchen.ops.common.validation import require_count, require_epsilon, require_shape
 from comfy_kitchen.ops.vae.channels_last import as_channels_last, flat, is_channels_last, pixels_rule
@@ -24,6 +24,7 @@ from comfy_kitchen.runtime.rules import floats, require_out
 
 # One wave is combined soonest. Frames too many to share it evenly get enough waves to hide the last.
 _BLOCKS_PER_SM, _MANY_WAVES = 3, 6
+DEVICES_WITH_SLOW_VARIANCE = frozenset({"cpu"})
 
 
 def group_norm_stats3d(x: Tensor, num_groups: int = 32, eps: float = 1e-6, *, backend: str | None = None) -> Tensor:
@@ -95,9 +96,14 @@ def group_norm_silu_pad3d_out(
     return _INTO(None, x, weight, bias, num_groups, eps, as_tuple(pad), silu, zero_pad, target, stats)
 
 
-def _bands(x: Tensor) -> list[slice]:
+def _bands(x: Tensor, *terms: Tensor | None) -> list[slice]:
     height = x.shape[3]
-    return scratch_chunks(height, 2 * torch.float32.itemsize * x.numel() // max(1, height))
+    row_size = x.numel() // max(1, height)
+    bands = scratch_chunks(height, 2 * torch.float32.itemsize * row_size)
+    # Bands that stay in a CPU's cache are many, and in a backward pass each costs as much as the whole.
+    if not x.is_cpu or needs_derivative(x, *terms):
+        return bands
+    return max(bands, chunks(height, rows_within(block_elements(x), row_size)), key=len)
 
 
 def _check_groups(x: Tensor, groups: int, eps: float) -> None:
@@ -110,20 +116,50 @@ def _new_statistics(x: Tensor, groups: int, *_: object) -> Tensor:
     return x.new_empty(x.shape[0] * x.shape[2], groups, 2, dtype=torch.float32)
 
 
-def _statistics(x: Tensor, groups: int, eps: float) -> Tensor:
-    if x.numel() == 0:
-        return _new_statistics(x, groups).zero_()
+def _per_channel(by_group: Tensor, channels: int) -> Tensor:
+    """(B, groups, T) as (B, C, T, 1, 1), with the channels adjacent in memory as those of a video usually are."""
+    return by_group.mT.repeat_interleave(channels // by_group.shape[1], 2).mT[..., None, None]
+
+
+def _var_mean(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """Both are (B, groups, T)."""
     grouped, bands = x.unflatten(1, (groups, -1)), _bands(x)
     parts = [torch.var_mean(grouped[..., band, :].float(), (2, 4, 5), correction=0) for band in bands]
     shares = [(band.stop - band.start) / x.shape[3] for band in bands]
     mean = torch.stack([own * share for (_, own), share in zip(parts, shares, strict=True)]).sum(0)
     spreads = [(spread + (own - mean).square()) * share for (spread, own), share in zip(parts, shares, strict=True)]
-    return (
-        torch.stack([mean, (torch.stack(spreads).sum(0) + eps).rsqrt()], 3)
-        .transpose(1, 2)
-        .reshape(-1, groups, 2)
-        .contiguous()
-    )
+    return torch.stack(spreads).sum(0), mean
+
+
+def _var_mean_by_sums(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """For a CPU, whose var_mean is a scalar loop. The sums are of deviations from the mean of every eighth row.
+
+    That is within three standard deviations of the true mean, so at most three bits cancel.
+    """
+
+    def summed(values: Tensor) -> Tensor:
+        return values.movedim(1, 4).sum((2, 3), dtype=torch.float32)
+
+    def mean(sums: list[Tensor], of: Tensor) -> Tensor:
+        totals: Tensor = torch.stack(sums).sum(0).unflatten(2, (groups, -1))
+        return (totals.mean(3) / of.shape[3:].numel()).mT
+
+    sample = x.detach()[..., ::8, :]
+    rough = mean([summed(sample[..., band, :]) for band in _bands(sample)], sample)
+    pivot, sums, squares = _per_channel(rough, x.shape[1]), [], []
+    for band in _bands(x):
+        deviations = x[..., band, :].to(torch.float32, copy=True).sub_(pivot)
+        sums.append(summed(deviations))
+        squares.append(summed(deviations.square_()))
+    error = mean(sums, x)
+    return (mean(squares, x) - error.square()).clamp_min(0), rough + error
+
+
+def _statistics(x: Tensor, groups: int, eps: float) -> Tensor:
+    if x.numel() == 0:
+        return _new_statistics(x, groups).zero_()
+    variance, mean = (_var_mean_by_sums if x.device.type in DEVICES_WITH_SLOW_VARIANCE else _var_mean)(x, groups)
+    return torch.stack([mean, (variance + eps).rsqrt()], 3).transpose(1, 2).reshape(-1, groups, 2).contiguous()
 
 
 def _native_statistics(kernels: Kernels, x: Tensor, groups: int, eps: float) -> Tensor:
@@ -210,7 +246,7 @@ def _check_into(call: _Call, out: Tensor) -> None:
 def _terms(x: Tensor, weight: Tensor, bias: Tensor | None, stats: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, factor and bias of each channel of each frame."""
     by_group = stats.view(x.shape[0], x.shape[2], stats.shape[1], 2).transpose(1, 2)
-    mean, rstd = by_group.repeat_interleave(x.shape[1] // stats.shape[1], 1)[..., None, None].unbind(3)
+    mean, rstd = (_per_channel(term, x.shape[1]) for term in by_group.unbind(3))
     weight, bias = (torch.zeros_like(weight) if v is None else v for v in (weight, bias))
     return mean, rstd * weight.float().reshape(-1, 1, 1, 1), bias.float().reshape(-1, 1, 1, 1)
 
@@ -228,12 +264,17 @@ def _fill(call: _Call, out: Tensor) -> Tensor:
     if call.weight is not None:
         stats = _statistics(x, call.num_groups, call.eps) if call.stats is None else call.stats.contiguous()
         mean, factor, shift = _terms(x, call.weight, call.bias, stats)
-    out[:, :, :front] = 0
-    for band in _bands(x):
+    out[:, :, :front].zero_()
+    in_place = x.is_cpu and not needs_derivative(x, call.weight, call.bias, call.stats)
+    for band in _bands(x, call.weight, call.bias, call.stats):
         y = x[..., band, :]
-        y = y if call.weight is None else torch.addcmul(shift, y - mean, factor)
+        if call.weight is not None and in_place:
+            y = y.to(torch.float32, copy=True).sub_(mean)
+            torch.addcmul(shift, y, factor, out=y)
+        elif call.weight is not None:
+            y = torch.addcmul(shift, y - mean, factor)
         out[:, :, front:, top + band.start : top + band.stop, left : left + x.shape[4]] = (
-            functional.silu(y) if call.silu else y
+            functional.silu(y, inplace=in_place and call.weight is not None) if call.silu else y
         )
     _pad_in_place(out[:, :, front:, top : top + x.shape[3]], 4, left, right, call.zero_pad)
     _pad_in_place(out[:, :, front:], 3, top, bottom, call.zero_pad)

@@ -153,13 +153,13 @@ def _tensorwise_eager(x: Tensor, given: Tensor | None, seed: int | None) -> tupl
     if given is not None:
         scale.copy_(given)
     elif x.numel():
-        scale.copy_(scale_for(torch.maximum(x.amax().abs(), x.amin().abs())))
+        scale.copy_(scale_for(torch.stack(x.aminmax() if x.is_contiguous() else (x.amin(), x.amax())).abs().amax()))
     else:
         scale.fill_(MIN_SCALE)
     matrix, scales = _as_matrices(x, scale.masked_fill(scale == 0, torch.finfo(x.dtype).tiny))
     target, key, rows = codes.view(matrix.shape), noise_key(seed), row_numbers(matrix)
     for block in row_blocks(matrix):
-        block.of(target).copy_(to_codes(block.of(matrix).float(), x.dtype, block.of(scales), 8, key, block.of(rows)))
+        block.of(target).copy_(to_codes(block.of(matrix), x.dtype, block.of(scales), 8, key, block.of(rows)))
     return codes, scale
 
 

@@ -11,6 +11,7 @@ from comfy_kitchen.constraints import ExactDims, ParamConstraint
 from comfy_kitchen.ops.common.chunking import matrix_chunks
 from comfy_kitchen.ops.common.float8 import decode_float8
 from comfy_kitchen.ops.common.hadamard import require_rotation_group, rotate_saturating
+from comfy_kitchen.ops.common.nibbles import shift_right
 from comfy_kitchen.ops.common.rounding import round_in_range
 from comfy_kitchen.ops.common.strides import aligned
 from comfy_kitchen.ops.common.validation import INT8_MATRIX, require_shape
@@ -63,7 +64,7 @@ def stored_bits(qdata: Tensor, s_rel: Tensor, group_size: int) -> int:
 
 
 def _shifts(width: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, width, dtype=torch.uint8, device=device)
+    return torch.arange(0, 8, width, dtype=torch.int8, device=device)
 
 
 def pack_planes(codes: Tensor, bits: int) -> Tensor:
@@ -71,20 +72,21 @@ def pack_planes(codes: Tensor, bits: int) -> Tensor:
     planes = []
     for width in PLANES[bits]:
         fields = (codes & (2**width - 1)).unflatten(1, (-1, 8 // width))
-        planes.append((fields << _shifts(width, codes.device)).sum(-1, dtype=torch.uint8))
-        codes = codes >> width
+        planes.append((fields << _shifts(width, codes.device).view(torch.uint8)).sum(-1, dtype=torch.uint8))
+        codes = shift_right(codes, width)
     return torch.cat(planes, 1).view(torch.int8)
 
 
 def unpack_planes(qdata: Tensor, bits: int) -> Tensor:
     widths, columns = PLANES[bits], qdata.shape[1] * 8 // bits
-    planes = qdata.view(torch.uint8).split([columns * width // 8 for width in widths], 1)
+    # Signed, for the reason that `shift_right` gives.
+    planes = qdata.view(torch.int8).split([columns * width // 8 for width in widths], 1)
     low, *high = (
         (plane.unsqueeze(-1) >> _shifts(width, qdata.device)).flatten(1) & (2**width - 1)
         for plane, width in zip(planes, widths, strict=True)
     )
     codes: Tensor = low | high[0] << widths[0] if high else low
-    return codes
+    return codes.view(torch.uint8)
 
 
 def scales_as_floats(s_rel: Tensor) -> Tensor:
