@@ -92,6 +92,8 @@ def main() -> int:
     arguments, results = parser.parse_args(), {}
     other = earlier(arguments.against)
     torch.set_num_threads(1)
+    # Once a block this large is freed, glibc keeps the smaller ones. Else page faults swamp some rows, by chance.
+    torch.empty(31 << 20, dtype=torch.uint8)
     for op, dtype in itertools.product(ROWS, DTYPES):
         if (name := f"{op}/{dtype}").startswith(tuple(arguments.only)):
             torch.manual_seed(0)

@@ -46,19 +46,27 @@ def _row_amax(x: Tensor) -> Tensor:
         amax: Tensor = torch.linalg.vector_norm(x, math.inf, -1, keepdim=True) if x.is_cuda else x.abs().amax(-1, True)
         return amax.float()
     if x.dtype == torch.float32:
-        return torch.maximum(x.amax(-1, keepdim=True).abs(), x.amin(-1, keepdim=True).abs())
+        return torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_()).abs_()
     # Magnitudes are in the order of their bits, with NaN last.
     return x.abs().view(torch.int16).amax(-1, keepdim=True).view(x.dtype).float()
 
 
-def to_codes(values: Tensor, dtype: torch.dtype, scale: Tensor, bits: int, key: int | None, rows: Tensor) -> Tensor:
-    """The codes of `values`, which have or came from `dtype`, as floats. `rows` numbers the rows for the noise."""
+def to_codes(
+    values: Tensor, dtype: torch.dtype, scale: Tensor, bits: int, key: int | None, rows: Tensor, *, fitted: bool = False
+) -> Tensor:
+    """The codes of `values`, which have or came from `dtype`, as floats. `rows` numbers the rows for the noise.
+
+    `fitted` says that the scale is `scale_for` these values.
+    """
     lowest, highest = CODE_RANGES[bits]
     is_ordinary = surely(partial(is_normal, dtype=dtype), scale)
     if key is not None:
         steps = round_stochastically(values.float() / scale, key, rows)
     elif is_ordinary:
         steps = (values / scale.to(dtype)).to(dtype).float().round_()
+        if fitted:
+            # Nothing is NaN, and only a quotient rounded to 16 bits can pass the last code.
+            return steps if dtype == torch.float32 else steps.clamp_(lowest, highest)
     else:
         # Torch promotes as it reads, unless the scale has no axes.
         steps = (values / torch.atleast_1d(_rounded_scale(scale, dtype))).to(dtype).round_()
@@ -97,7 +105,7 @@ def quantize_transformed_rows(
         scale = scale_for(amax, bits)
         # W4A4 stores the scale that it divides by.
         scale = block.of(scales).copy_(_rounded_scale(scale, x.dtype) if bits == 4 else scale)
-        steps = to_codes(rows, x.dtype, scale, bits, key, block.of(numbers))
+        steps = to_codes(rows, x.dtype, scale, bits, key, block.of(numbers), fitted=True)
         block.of(codes).copy_(pack_nibbles(steps) if nibbles else steps)
     return results
 

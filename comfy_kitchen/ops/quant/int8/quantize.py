@@ -159,7 +159,8 @@ def _tensorwise_eager(x: Tensor, given: Tensor | None, seed: int | None) -> tupl
     matrix, scales = _as_matrices(x, scale.masked_fill(scale == 0, torch.finfo(x.dtype).tiny))
     target, key, rows = codes.view(matrix.shape), noise_key(seed), row_numbers(matrix)
     for block in row_blocks(matrix):
-        block.of(target).copy_(to_codes(block.of(matrix), x.dtype, block.of(scales), 8, key, block.of(rows)))
+        steps = to_codes(block.of(matrix), x.dtype, block.of(scales), 8, key, block.of(rows), fitted=given is None)
+        block.of(target).copy_(steps)
     return codes, scale
 
 
