@@ -200,7 +200,7 @@ def _native(kernels: Kernels, call: Rowwise) -> None:
     return None
 
 
-def _kernel_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+def kernel_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
     x, prefix = kwargs.get("x"), kwargs.get("prefix")
     if x is None:
         return ValidationResult.ok()
@@ -230,5 +230,5 @@ FUSED_ROWWISE = Op(
     check=by_name(Rowwise, _check),
     eager=by_name(Rowwise, _eager),
     native=native_by_name(Rowwise, _native),
-    native_rules=[row_limits_rule, _kernel_rule],
+    native_rules=[row_limits_rule, kernel_rule],
 )

@@ -103,7 +103,7 @@ def fits_a_block(heads: int, head_dim: int) -> bool:
     return -(-heads // 4) * 4 * head_dim <= MAX_NORM_COLUMNS
 
 
-def _kernel_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
+def kernel_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
     x = kwargs.get("x")
     if x is None:
         return ValidationResult.ok()
@@ -128,5 +128,5 @@ NORM_ROPE = Op(
     check=by_name(NormRope, _check),
     eager=by_name(NormRope, _eager),
     native=native_by_name(NormRope, _native),
-    native_rules=[row_limits_rule, _kernel_rule],
+    native_rules=[row_limits_rule, kernel_rule],
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from comfy_kitchen.constraints import ValidationResult
 from comfy_kitchen.ops.rowwise import fused, norm, norm_rope, rope
-from comfy_kitchen.runtime.op import OPS
+from comfy_kitchen.runtime.rules import row_limits_rule
 from comfy_kitchen.runtime.triton_backend import implement
 
 # A program holds in registers a row that it normalizes, quantizes or rotates.
@@ -23,7 +23,11 @@ def _width_rule(kwargs: Mapping[str, Any]) -> ValidationResult:
     return ValidationResult.ok()
 
 
-NAMES = (*norm.__all__, *rope.__all__, fused.FUSED_ROWWISE.name, norm_rope.NORM_ROPE.name)
+RULES = {
+    **{name: [row_limits_rule, _width_rule] for name in (*norm.__all__, *rope.__all__)},
+    "fused_rowwise": [row_limits_rule, _width_rule, fused.kernel_rule],
+    "norm_rope": [row_limits_rule, norm_rope.kernel_rule],
+}
 
-for _name in NAMES:
-    implement(_name, f"{__name__}.launchers:{_name}", [*OPS[_name].native_rules, _width_rule])
+for _name, _rules in RULES.items():
+    implement(_name, f"{__name__}.launchers:{_name}", _rules)

@@ -14,10 +14,10 @@ _LEAST_VARIANCE = tl.constexpr(2.0**-100)
 
 @triton.jit
 def _sum(a, b, across: tl.constexpr):
-    if a.shape[-1] == b.shape[-1]:
-        total = tl.sum(a + b, -1, keep_dims=True)
-    else:
-        total = tl.sum(a, -1, keep_dims=True) + tl.sum(b, -1, keep_dims=True)
+    if a.shape[-1] > b.shape[-1]:
+        # Within each thread, so that the warps meet only once.
+        a = tl.sum(tl.reshape(a, (a.shape[0], a.shape[1] // b.shape[1], b.shape[1])), 1)
+    total = tl.sum(a + b, -1, keep_dims=True)
     if across:
         total = tl.sum(total, 1, keep_dims=True)
     return total
@@ -44,19 +44,29 @@ def plainly_normalized(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.cons
 
 
 @triton.jit
-def normalized(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.constexpr):
+def _rescaled(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.constexpr):
+    """The deviations and the variance, with the largest element brought close to 1."""
+    if a.shape[-1] == b.shape[-1]:
+        amax = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), -1, keep_dims=True)
+    else:
+        amax = tl.maximum(tl.max(tl.abs(a), -1, keep_dims=True), tl.max(tl.abs(b), -1, keep_dims=True))
+    exponent = tl.maximum(amax, tl.sqrt(tl.zeros_like(amax) + eps)).to(tl.int32, bitcast=True) >> 23
+    prescale = ((254 - tl.minimum(tl.maximum(exponent, 1), 253)) << 23).to(tl.float32, bitcast=True)
+    a, b, variance = _centered(a * prescale, b * prescale, in_a, in_b, count, norm, False)
+    variance += eps * prescale * prescale
+    # With eps = 0, a row without spread gives zeros.
+    return a, b, tl.where(variance <= _LARGEST, tl.maximum(variance, _TINY), variance - variance)
+
+
+@triton.jit
+def normalized(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.constexpr, always: tl.constexpr):
     """Over the last axis. A row that holds NaN or infinity becomes NaN throughout."""
-    da, db, variance = _centered(a.to(tl.float32), b.to(tl.float32), in_a, in_b, count, norm, False)
-    variance += eps
-    if tl.min(((variance >= _LEAST_VARIANCE) & (variance <= _LARGEST)).to(tl.int32)) == 0:
-        # Measure again with the largest element brought close to 1.
-        da, db = a.to(tl.float32), b.to(tl.float32)
-        amax = tl.maximum(tl.max(tl.abs(da), -1, keep_dims=True), tl.max(tl.abs(db), -1, keep_dims=True))
-        exponent = tl.maximum(amax, tl.sqrt(tl.zeros_like(amax) + eps)).to(tl.int32, bitcast=True) >> 23
-        prescale = ((254 - tl.minimum(tl.maximum(exponent, 1), 253)) << 23).to(tl.float32, bitcast=True)
-        da, db, variance = _centered(da * prescale, db * prescale, in_a, in_b, count, norm, False)
-        variance += eps * prescale * prescale
-        # With eps = 0, a row without spread gives zeros.
-        variance = tl.where(variance <= _LARGEST, tl.maximum(variance, _TINY), variance - variance)
+    if always:
+        da, db, variance = _rescaled(a.to(tl.float32), b.to(tl.float32), in_a, in_b, eps, count, norm)
+    else:
+        da, db, variance = _centered(a.to(tl.float32), b.to(tl.float32), in_a, in_b, count, norm, False)
+        variance += eps
+        if tl.min(((variance >= _LEAST_VARIANCE) & (variance <= _LARGEST)).to(tl.int32)) == 0:
+            da, db, variance = _rescaled(a.to(tl.float32), b.to(tl.float32), in_a, in_b, eps, count, norm)
     factor = tl.rsqrt(variance)
     return da * factor, db * factor

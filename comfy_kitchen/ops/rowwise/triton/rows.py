@@ -9,6 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from comfy_kitchen.ops.common.strides import with_contiguous_rows
+from comfy_kitchen.ops.quant.triton.formats import from_bits, is_finite, magnitude_bits, nearest_integer, to_bits
+from comfy_kitchen.ops.quant.triton.hadamard import gain, rotate_reduced
+from comfy_kitchen.ops.quant.triton.int8_rows import scale_for
 from comfy_kitchen.ops.rowwise.fused import ACTIVATIONS, NORMS
 from comfy_kitchen.ops.rowwise.triton import layout
 from comfy_kitchen.ops.rowwise.triton.normalize import normalized, plainly_normalized
@@ -21,7 +24,9 @@ _STRIDES = [f"{name}_{axis}" for axis in ("outer", "inner") for name in _OPERAND
 
 # Elements that a program takes at least, and that a warp takes at most.
 _TILE, _WARP_TILE = 2048, 1024
+_GUARD = 1
 _EARLY = True
+_WARPS = 4
 
 
 @triton.jit
@@ -44,6 +49,23 @@ def _activated(x, activation: tl.constexpr):
 @triton.jit
 def _load(rows, columns, mask):
     return tl.load(rows + columns, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _rotated(values, group_size: tl.constexpr):
+    if group_size > 1:
+        flat = tl.reshape(values, (values.shape[0] * values.shape[1],))
+        values = tl.reshape(rotate_reduced(flat, group_size), values.shape)
+    return values
+
+
+@triton.jit
+def _e4m3(values):
+    size = tl.minimum(tl.abs(values), 448.0)
+    bits = to_bits(size)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    codes = tl.where(values != values, 0x7F, tl.where(size < 2.0**-6, nearest_integer(size * 512.0), normal))
+    return codes | (to_bits(values) >> 24 & 0x80)
 
 
 @triton.jit(do_not_specialize=["rows", "inner_rows", *_STRIDES])
@@ -76,7 +98,7 @@ def _rows_kernel(
         first = _rows_of(shift, outer, inner, shift_outer, shift_inner, align)
         shift_a, shift_b = tl.load(first + at_a, in_a, 0.0), tl.load(first + at_b, in_b, 0.0)
     if guarded:
-        a, b = normalized(a, b, in_a, in_b, eps, width, norm)
+        a, b = normalized(a, b, in_a, in_b, eps, width, norm, guarded == 2)
     elif norm:
         a, b = plainly_normalized(a.to(tl.float32), b.to(tl.float32), in_a, in_b, eps, width, norm, False)
     else:
@@ -100,7 +122,18 @@ def _rows_kernel(
         a = tl.where(own_a, a, _load(term, at_a, in_a & (at_a < prefix_width)))
         b = tl.where(own_b, b, _load(term, at_b, in_b & (at_b < prefix_width)))
 
-    #QUANT
+    if row_scales is not None:
+        a, b = _rotated(a, group_size), _rotated(b, group_size)
+        amax = tl.maximum(tl.max(magnitude_bits(a), 1, keep_dims=True), tl.max(magnitude_bits(b), 1, keep_dims=True))
+        row_scale = scale_for(from_bits(amax) * gain(group_size))
+        tl.store(row_scales + row, row_scale, row < rows)
+        # No stored checkpoint pins these codes, so they are rounded once and from float32. A row with NaN or infinity
+        # says so in its scale, and its codes are zero.
+        to_code, kept = gain(group_size) / row_scale, tl.where(is_finite(row_scale), -1, 0)
+        a, b = nearest_integer(a * to_code) & kept, nearest_integer(b * to_code) & kept
+    elif fp8_scale is not None:
+        reciprocal = 1.0 / tl.maximum(tl.load(fp8_scale), 2.0**-126)
+        a, b = _e4m3(a * reciprocal), _e4m3(b * reciprocal)
     target = _rows_of(out, outer, inner, out_outer, out_inner, align)
     tl.store(target + at_a, a.to(out.dtype.element_ty), in_a)
     tl.store(target + at_b, b.to(out.dtype.element_ty), in_b)
@@ -120,9 +153,10 @@ def _plan(geometry: Any, whole_rows: bool, group_size: int) -> _Plan:
     outer, inner, walked = layout.longest_two(axes, len(geometry))
     span = width if whole_rows else min(width, _TILE)
     block_a = max(layout.power_of_two(span) // 2, group_size)
-    block_b = max(layout.power_of_two(span - block_a), group_size)
     block_rows = max(_TILE // (2 * block_a), 1)
-    warps = min(max(block_rows * 2 * block_a // _WARP_TILE, 4), 16)
+    warps = min(max(layout.power_of_two(span * 3 // 4) // _WARP_TILE, _WARPS), 16)
+    # With less than a vector for each thread, b would be laid out unlike a, and both would go through shared memory.
+    block_b = min(max(layout.power_of_two(span - block_a), warps * 32 * layout.VECTOR), block_a)
     rows, align = outer.extent * inner.extent, layout.alignment(axes)
     strides = (stride // align for stride in (*outer.strides, *inner.strides))
     sizes = rows, inner.extent, *strides, width, prefix_width, align, block_rows, block_a, block_b
@@ -145,7 +179,7 @@ def _launch(
     grid, walked, sizes, warps = _plan(layout.geometry(operands), bool(norm) or row_scales is not None, group_size)
     for part in layout.walk(operands, walked):
         _rows_kernel[grid](
-            *part, row_scales, fp8_scale, float(eps), float(scale_offset), *sizes, norm, guarded, activation,
+            *part, row_scales, fp8_scale, float(eps), float(scale_offset), *sizes, norm, guarded * _GUARD, activation,
             group_size, _EARLY, num_warps=warps,
         )  # fmt: skip
 

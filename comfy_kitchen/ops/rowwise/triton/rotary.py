@@ -18,6 +18,7 @@ _STRIDES = [f"{name}_{axis}" for axis in ("outer", "inner", "head") for name in 
 
 # Elements that a program takes at least, and that a warp takes at most.
 _TILE, _WARP_TILE = 2048, 1024
+_GUARD = 1
 _HEADS = 8
 _WARPS = 4
 
@@ -69,10 +70,11 @@ def _rope_kernel(
     if pairs < half:
         # The channels past the rotated ones make up further pairs, which are left as they are.
         at_a, at_b = pair + tl.where(pair < pairs, 0, pairs), pair + tl.where(pair < pairs, pairs, half)
+        if (pairs | half) % 8 == 0:
+            at_a = tl.max_contiguous(tl.multiple_of(at_a, [1, 1, 8]), [1, 1, 8])
+            at_b = tl.max_contiguous(tl.multiple_of(at_b, [1, 1, 8]), [1, 1, 8])
     in_a, in_b = pair < half, pair < width // 2
 
-    rows = _rows_of(x, outer, inner, head, x_outer, x_inner, x_head, align)
-    a, b = _load_pairs(rows, mask, at_a, at_b, in_a, in_b, width, split_half)
     if table is not None:
         entry = tl.arange(0, 4 * block_pairs)[None, None, :]
         if shared_table:
@@ -81,8 +83,10 @@ def _rope_kernel(
         else:
             first = _rows_of(table, outer, inner, head, table_outer, table_inner, table_head, align)
             matrices = tl.load(first + entry, mask & (entry < 4 * pairs), 0.0)
+    rows = _rows_of(x, outer, inner, head, x_outer, x_inner, x_head, align)
+    a, b = _load_pairs(rows, mask, at_a, at_b, in_a, in_b, width, split_half)
     if guarded:
-        a, b = normalized(a, b, in_a, in_b, eps, width, norm)
+        a, b = normalized(a, b, in_a, in_b, eps, width, norm, guarded == 2)
     elif norm:
         a, b = plainly_normalized(a, b, mask & in_a, mask & in_b, eps, count, norm, count > width)
     if weight is not None:
@@ -163,7 +167,7 @@ def _launch(
     """`operands` are in the order of `_OPERANDS`, with contiguous rows. The table's are 4 numbers for each pair."""
     grid, walked, sizes, warps = _plan(layout.geometry(operands), across_heads)
     for part in layout.walk(operands, walked):
-        _rope_kernel[grid](*part, float(eps), *sizes, split_half, norm, guarded, num_warps=warps)
+        _rope_kernel[grid](*part, float(eps), *sizes, split_half, norm, guarded * _GUARD, num_warps=warps)
 
 
 def _rope_one(split_half: bool, eps: float, x: Tensor, table: Tensor, weight: Tensor | None, out: Tensor) -> None:
