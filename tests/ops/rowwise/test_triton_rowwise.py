@@ -186,6 +186,14 @@ def test_int8_rows_of_zeros_and_of_no_number(triton, spoiler):
     assert codes.any(-1).flatten().tolist() == [False, False, True, True]
 
 
+def test_e4m3_of_every_float16(triton):
+    x = torch.arange(-(2**15), 2**15, device=triton.device).short().view(torch.float16).view(8, -1)
+    got, want = (torch.empty_like(x, dtype=E4M3) for _ in range(2))
+    fused_rowwise(x, got, fp8_scale=triton.tensor(2.0), backend="triton")
+    fused_rowwise(x, want, fp8_scale=triton.tensor(2.0), backend="eager")
+    assert_same_bits(got, want)
+
+
 def test_out_may_be_x_in_a_replay(triton):
     x = triton.randn(2, 2, 3072)
     want, _ = fused(triton, "eager", "float", 3072, {"x": x, "norm": "layer"})
