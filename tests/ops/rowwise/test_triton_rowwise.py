@@ -159,7 +159,14 @@ def fused(triton, backend, stored, width, steps, group_size=256):
 @pytest.mark.parametrize("stored", ["float", "fp8", "int8"])
 @pytest.mark.parametrize(
     ("kind", "width", "group_size"),
-    [("layer", 3072, 256), ("rms", 320, 64), (None, 72, 4), ("gelu", 200, 1), ("gelu_tanh", 2304, 256), ("silu", 48, 16)],
+    [
+        ("layer", 3072, 4),
+        ("rms", 256, 256),
+        (None, 72, 4),
+        ("gelu", 200, 1),
+        ("gelu_tanh", 2304, 1),
+        ("silu", 48, 16),
+    ],
 )
 def test_fused_rowwise(triton, stored, kind, width, group_size):
     steps = fused_steps(triton, kind, width)
@@ -181,7 +188,7 @@ def test_fused_rowwise(triton, stored, kind, width, group_size):
 def test_int8_rows_of_zeros_and_of_no_number(triton, spoiler):
     x = triton.randn(2, 2, 512)
     x[0, 0], x[0, 1, 300] = 0, spoiler
-    codes, row_scales = fused(triton, "triton", "int8", 512, {"x": x})
+    codes, row_scales = fused(triton, "triton", "int8", 512, {"x": x}, 4)
     assert row_scales.isfinite().flatten().tolist() == [True, False, True, True]
     assert codes.any(-1).flatten().tolist() == [False, False, True, True]
 

@@ -59,7 +59,7 @@ def longest_two(axes: Sequence[Axis], operands: int) -> tuple[Axis, Axis, list[A
 
 
 def alignment(axes: Sequence[Axis]) -> int:
-    """What every row's offset is a multiple of. Triton's own test is for 16, and would vary with a sequence's length."""
+    """What every row's offset is a multiple of. Triton's own test, for 16, would vary with a sequence's length."""
     return math.gcd(VECTOR, *(stride for axis in axes for stride in axis.strides))
 
 
