@@ -59,14 +59,11 @@ def _rescaled(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.constexpr):
 
 
 @triton.jit
-def normalized(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.constexpr, always: tl.constexpr):
+def normalized(a, b, in_a, in_b, eps, count: tl.constexpr, norm: tl.constexpr):
     """Over the last axis. A row that holds NaN or infinity becomes NaN throughout."""
-    if always:
+    da, db, variance = _centered(a.to(tl.float32), b.to(tl.float32), in_a, in_b, count, norm, False)
+    variance += eps
+    if tl.min(((variance >= _LEAST_VARIANCE) & (variance <= _LARGEST)).to(tl.int32)) == 0:
         da, db, variance = _rescaled(a.to(tl.float32), b.to(tl.float32), in_a, in_b, eps, count, norm)
-    else:
-        da, db, variance = _centered(a.to(tl.float32), b.to(tl.float32), in_a, in_b, count, norm, False)
-        variance += eps
-        if tl.min(((variance >= _LEAST_VARIANCE) & (variance <= _LARGEST)).to(tl.int32)) == 0:
-            da, db, variance = _rescaled(a.to(tl.float32), b.to(tl.float32), in_a, in_b, eps, count, norm)
     factor = tl.rsqrt(variance)
     return da * factor, db * factor

@@ -16,11 +16,9 @@ _OPERANDS = ("out", "x", "table", "weight", "bias")
 _TABLE = _OPERANDS.index("table")
 _STRIDES = [f"{name}_{axis}" for axis in ("outer", "inner", "head") for name in _OPERANDS]
 
-# Elements that a program takes at least, and that a warp takes at most.
-_TILE, _WARP_TILE = 2048, 1024
-_GUARD = 1
-_HEADS = 8
-_WARPS = 4
+# Elements of a program at least, and of a warp at most. On an H100, 2048 on four warps lose a tenth at the barriers.
+_TILE, _WARP_TILE = 1024, 1024
+_MAX_HEADS = 8
 
 
 @triton.jit
@@ -76,6 +74,7 @@ def _rope_kernel(
     in_a, in_b = pair < half, pair < width // 2
 
     if table is not None:
+        # Before x, so that the compiler gives the table the layout of x and not the reverse.
         entry = tl.arange(0, 4 * block_pairs)[None, None, :]
         if shared_table:
             first = _rows_of(table, outer, inner, 0, table_outer, table_inner, 0, align)
@@ -86,7 +85,7 @@ def _rope_kernel(
     rows = _rows_of(x, outer, inner, head, x_outer, x_inner, x_head, align)
     a, b = _load_pairs(rows, mask, at_a, at_b, in_a, in_b, width, split_half)
     if guarded:
-        a, b = normalized(a, b, in_a, in_b, eps, width, norm, guarded == 2)
+        a, b = normalized(a, b, in_a, in_b, eps, width, norm)
     elif norm:
         a, b = plainly_normalized(a, b, mask & in_a, mask & in_b, eps, count, norm, count > width)
     if weight is not None:
@@ -142,9 +141,9 @@ def _plan(geometry: Any, across_heads: bool) -> _Plan:
     block_pairs = layout.power_of_two((width + 1) // 2)
     block_rows = max(_TILE // (2 * block_pairs), 1)
     block_heads = layout.power_of_two(heads.extent)
-    block_heads = block_heads if across_heads else min(block_heads, block_rows, _HEADS)
+    block_heads = block_heads if across_heads else min(block_heads, block_rows, _MAX_HEADS)
     block_positions = max(block_rows // block_heads, 1)
-    warps = min(max(block_positions * block_heads * 2 * block_pairs // _WARP_TILE, _WARPS), 16)
+    warps = min(max(block_positions * block_heads * 2 * block_pairs // _WARP_TILE, 2), 16)
     positions = outer.extent * inner.extent
     sizes = (
         positions, inner.extent, heads.extent,
@@ -167,7 +166,7 @@ def _launch(
     """`operands` are in the order of `_OPERANDS`, with contiguous rows. The table's are 4 numbers for each pair."""
     grid, walked, sizes, warps = _plan(layout.geometry(operands), across_heads)
     for part in layout.walk(operands, walked):
-        _rope_kernel[grid](*part, float(eps), *sizes, split_half, norm, guarded * _GUARD, num_warps=warps)
+        _rope_kernel[grid](*part, float(eps), *sizes, split_half, norm, guarded, num_warps=warps)
 
 
 def _rope_one(split_half: bool, eps: float, x: Tensor, table: Tensor, weight: Tensor | None, out: Tensor) -> None:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from comfy_kitchen.ops.common.strides import with_contiguous_rows
-from comfy_kitchen.ops.quant.triton.formats import from_bits, is_finite, magnitude_bits, nearest_integer, to_bits
+from comfy_kitchen.ops.quant.triton.formats import encode_float8, from_bits, is_finite, magnitude_bits, nearest_integer
 from comfy_kitchen.ops.quant.triton.hadamard import gain, rotate_reduced
 from comfy_kitchen.ops.quant.triton.int8_rows import scale_for
 from comfy_kitchen.ops.rowwise.fused import ACTIVATIONS, NORMS
@@ -22,11 +22,8 @@ _GELU = tl.constexpr(ACTIVATIONS["gelu"])
 _OPERANDS = ("out", "x", "prefix", "weight", "bias", "scale", "shift")
 _STRIDES = [f"{name}_{axis}" for axis in ("outer", "inner") for name in _OPERANDS]
 
-# Elements that a program takes at least, and that a warp takes at most.
+# Elements of a program at least, and of a warp roughly. On an H100, twice the warps slow the INT8 rows by a third.
 _TILE, _WARP_TILE = 2048, 1024
-_GUARD = 1
-_EARLY = True
-_WARPS = 4
 
 
 @triton.jit
@@ -59,15 +56,6 @@ def _rotated(values, group_size: tl.constexpr):
     return values
 
 
-@triton.jit
-def _e4m3(values):
-    size = tl.minimum(tl.abs(values), 448.0)
-    bits = to_bits(size)
-    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
-    codes = tl.where(values != values, 0x7F, tl.where(size < 2.0**-6, nearest_integer(size * 512.0), normal))
-    return codes | (to_bits(values) >> 24 & 0x80)
-
-
 @triton.jit(do_not_specialize=["rows", "inner_rows", *_STRIDES])
 def _rows_kernel(
     out, x, prefix, weight, bias, scale, shift, row_scales, fp8_scale, eps, scale_offset, rows, inner_rows,
@@ -75,7 +63,7 @@ def _rows_kernel(
     out_inner, x_inner, prefix_inner, weight_inner, bias_inner, scale_inner, shift_inner,
     width: tl.constexpr, prefix_width: tl.constexpr, align: tl.constexpr, block_rows: tl.constexpr,
     block_a: tl.constexpr, block_b: tl.constexpr, norm: tl.constexpr, guarded: tl.constexpr,
-    activation: tl.constexpr, group_size: tl.constexpr, early: tl.constexpr,
+    activation: tl.constexpr, group_size: tl.constexpr,
 ):  # fmt: skip
     """A row is held in two pieces, a and b, so that a width such as 5120 = 4096 + 1024 leaves no lane idle."""
     row = tl.program_id(0) * block_rows + tl.arange(0, block_rows)[:, None]
@@ -93,12 +81,8 @@ def _rows_kernel(
 
     first = _rows_of(x, outer, inner, x_outer, x_inner, align) - prefix_width
     a, b = tl.load(first + at_a, own_a, 0.0), tl.load(first + at_b, own_b, 0.0)
-    if shift is not None and early:
-        # It may be a residual, as large as x. Both are then on their way before the norm waits for either.
-        first = _rows_of(shift, outer, inner, shift_outer, shift_inner, align)
-        shift_a, shift_b = tl.load(first + at_a, in_a, 0.0), tl.load(first + at_b, in_b, 0.0)
     if guarded:
-        a, b = normalized(a, b, in_a, in_b, eps, width, norm, guarded == 2)
+        a, b = normalized(a, b, in_a, in_b, eps, width, norm)
     elif norm:
         a, b = plainly_normalized(a.to(tl.float32), b.to(tl.float32), in_a, in_b, eps, width, norm, False)
     else:
@@ -113,10 +97,8 @@ def _rows_kernel(
         term = _rows_of(scale, outer, inner, scale_outer, scale_inner, align)
         a, b = a * (scale_offset + _load(term, at_a, in_a)), b * (scale_offset + _load(term, at_b, in_b))
     if shift is not None:
-        if not early:
-            first = _rows_of(shift, outer, inner, shift_outer, shift_inner, align)
-            shift_a, shift_b = tl.load(first + at_a, in_a, 0.0), tl.load(first + at_b, in_b, 0.0)
-        a, b = a + shift_a.to(tl.float32), b + shift_b.to(tl.float32)
+        term = _rows_of(shift, outer, inner, shift_outer, shift_inner, align)
+        a, b = a + _load(term, at_a, in_a), b + _load(term, at_b, in_b)
     if prefix is not None:
         term = _rows_of(prefix, outer, inner, prefix_outer, prefix_inner, align)
         a = tl.where(own_a, a, _load(term, at_a, in_a & (at_a < prefix_width)))
@@ -133,7 +115,7 @@ def _rows_kernel(
         a, b = nearest_integer(a * to_code) & kept, nearest_integer(b * to_code) & kept
     elif fp8_scale is not None:
         reciprocal = 1.0 / tl.maximum(tl.load(fp8_scale), 2.0**-126)
-        a, b = _e4m3(a * reciprocal), _e4m3(b * reciprocal)
+        a, b = encode_float8(a * reciprocal, False), encode_float8(b * reciprocal, False)
     target = _rows_of(out, outer, inner, out_outer, out_inner, align)
     tl.store(target + at_a, a.to(out.dtype.element_ty), in_a)
     tl.store(target + at_b, b.to(out.dtype.element_ty), in_b)
@@ -154,7 +136,7 @@ def _plan(geometry: Any, whole_rows: bool, group_size: int) -> _Plan:
     span = width if whole_rows else min(width, _TILE)
     block_a = max(layout.power_of_two(span) // 2, group_size)
     block_rows = max(_TILE // (2 * block_a), 1)
-    warps = min(max(layout.power_of_two(span * 3 // 4) // _WARP_TILE, _WARPS), 16)
+    warps = min(max(layout.power_of_two(span * 3 // 4) // _WARP_TILE, 4), 16)
     # With less than a vector for each thread, b would be laid out unlike a, and both would go through shared memory.
     block_b = min(max(layout.power_of_two(span - block_a), warps * 32 * layout.VECTOR), block_a)
     rows, align = outer.extent * inner.extent, layout.alignment(axes)
@@ -179,8 +161,8 @@ def _launch(
     grid, walked, sizes, warps = _plan(layout.geometry(operands), bool(norm) or row_scales is not None, group_size)
     for part in layout.walk(operands, walked):
         _rows_kernel[grid](
-            *part, row_scales, fp8_scale, float(eps), float(scale_offset), *sizes, norm, guarded * _GUARD, activation,
-            group_size, _EARLY, num_warps=warps,
+            *part, row_scales, fp8_scale, float(eps), float(scale_offset), *sizes, norm, guarded, activation,
+            group_size, num_warps=warps,
         )  # fmt: skip
 
 
