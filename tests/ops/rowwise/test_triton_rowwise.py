@@ -79,14 +79,20 @@ def test_more_axes_than_the_kernels_have(triton):
 
 @pytest.mark.parametrize("name", ["adaln", "rms_adaln", "rms_rope1", "rms_rope_split_half1"])
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
-def test_rows_that_are_huge_tiny_constant_or_not_finite(triton, name, eps):
+def test_rows_that_are_huge_tiny_zero_or_not_finite(triton, name, eps):
     x, weight = triton.randn(1, 1, 8, 72, dtype=torch.float32), triton.randn(72, dtype=torch.float32)
-    x[0, 0, :6] *= triton.tensor([6e37, 1e20, 1e-30, 0, 0, 1])[:, None]
-    x[0, 0, 4], x[0, 0, 6, 70], x[0, 0, 7, 3] = 65504, torch.inf, torch.nan
+    x[0, 0, :6] *= triton.tensor([6e37, 1e20, 1e-30, 0, 1e4, 1])[:, None]
+    x[0, 0, 6, 70], x[0, 0, 7, 3] = torch.inf, torch.nan
     if "rope" in name:
         check(triton, name, x, rotations(1, 1, 1, 36, device=triton.device), weight, epsilon=eps)
     else:
         check(triton, name, x, weight, weight, eps=eps)
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-6])
+def test_a_row_without_spread_gives_the_shift(triton, eps):
+    shift = triton.randn(1, 72, dtype=torch.float32)
+    assert torch.equal(triton.adaln(torch.full_like(shift, 65504), shift, shift, eps), shift)
 
 
 @pytest.mark.parametrize("name", ROPES)
