@@ -105,7 +105,7 @@ def int8_attention_masked(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor, sc
     return _MASKED(None, q, k, v, attn_mask, scale)
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -130,7 +130,7 @@ class _Call(NamedTuple):
     def prefers_exact_kernel(self) -> bool:
         return self.has_exact_kernel() and exact_native.is_preferred(self.q, self.k)
 
-    def for_lse(self) -> _Call:
+    def for_lse(self) -> Call:
         """Torch's attention gives no log-sum-exp, so only our own exact kernel competes."""
         if self.precision != "auto":
             return self
@@ -153,7 +153,7 @@ class _Call(NamedTuple):
         return self.q.new_empty(self.q.shape[:3], dtype=torch.float32)
 
 
-def _eager(call: _Call, lse: Tensor | None = None) -> Tensor:
+def in_float32(call: Call, lse: Tensor | None = None) -> Tensor:
     (q, k, v, scale, mask), result = call.operands(), call.empty_result()
     k, v = masks.without_masked(k, v, mask)
     out, group = result.transpose(1, 2) if call.tokens_first else result, q.shape[1] // k.shape[1]
@@ -168,36 +168,40 @@ def _eager(call: _Call, lse: Tensor | None = None) -> Tensor:
     return result
 
 
-def _in_8_bits(kernels: Kernels, call: _Call, lse: Tensor | None = None) -> Tensor:
+def _in_8_bits(kernels: Kernels, call: Call, lse: Tensor | None = None) -> Tensor:
     return dense_native.attend(kernels, *call.operands(), call.is_causal, call.tokens_first, lse)
 
 
-def _in_16_bits(kernels: Kernels, call: _Call, lse: Tensor | None = None) -> Tensor:
+def _in_16_bits(kernels: Kernels, call: Call, lse: Tensor | None = None) -> Tensor:
     (q, k, v, scale, _), result = call.operands(), call.empty_result()
     out = result.transpose(1, 2) if call.tokens_first else result
     exact_native.attend(kernels, q, k, v, scale, call.is_causal, out, lse)
     return result
 
 
-def _native(kernels: Kernels, *given: Any) -> Tensor:
-    if not (call := _Call(*given)).exact_reason():
-        return _in_8_bits(kernels, call)
-    if call.prefers_exact_kernel():
-        return _in_16_bits(kernels, call)
+def in_torch(call: Call) -> Tensor:
     result = exact.attend(*call.operands(), call.is_causal)
     return (result.transpose(1, 2) if call.tokens_first else result).contiguous()
 
 
-def _with_lse(kernels: Kernels | None, call: _Call) -> tuple[Tensor, Tensor]:
+def _native(kernels: Kernels, *given: Any) -> Tensor:
+    if not (call := Call(*given)).exact_reason():
+        return _in_8_bits(kernels, call)
+    if call.prefers_exact_kernel():
+        return _in_16_bits(kernels, call)
+    return in_torch(call)
+
+
+def _with_lse(kernels: Kernels | None, call: Call) -> tuple[Tensor, Tensor]:
     lse = call.empty_lse()
     if kernels is not None and call.for_lse().precision == "int8":
         return _in_8_bits(kernels, call, lse), lse
     if kernels is not None and call.has_exact_kernel():
         return _in_16_bits(kernels, call, lse), lse
-    return _eager(call, lse), lse
+    return in_float32(call, lse), lse
 
 
-def _handover(call: _Call) -> tuple[str, str, bool] | None:
+def _handover(call: Call) -> tuple[str, str, bool] | None:
     if not (reason := call.exact_reason()):
         return None
     passed_over = native.INT8_ATTENTION.select(devices.device_info(call.q.device))
@@ -206,7 +210,7 @@ def _handover(call: _Call) -> tuple[str, str, bool] | None:
 
 def _prepare(*given: Any) -> tuple[Any, ...]:
     *others, return_lse = given
-    return tuple(_Call(*others).for_lse() if return_lse else others)
+    return tuple(Call(*others).for_lse() if return_lse else others)
 
 
 _SCHEMA = f"{arguments.SCHEMA}, bool is_causal=False, bool tokens_first=False, str precision='auto'"
@@ -215,15 +219,15 @@ ATTENTION: AnyOp[Tensor] = Op(
     int8_attention,
     family="attention",
     schema=f"int8_attention({_SCHEMA}) -> Tensor",
-    names=_Call._fields,
+    names=Call._fields,
     prepare=_prepare,
     params=arguments.UNCONSTRAINED,
-    check=by_name(_Call, _Call.check),
-    eager=lambda *call: _eager(_Call(*call)),
+    check=by_name(Call, Call.check),
+    eager=lambda *call: in_float32(Call(*call)),
     native=_native,
     native_rules=[layout.head_dim_rule],
-    handover=lambda *call: _handover(_Call(*call)),
-    fake=lambda *call: _Call(*call).empty_result(),
+    handover=lambda *call: _handover(Call(*call)),
+    fake=lambda *call: Call(*call).empty_result(),
     any_device=arguments.ANY_DEVICE,
     refuses_backward=True,
 )
@@ -233,11 +237,11 @@ _WITH_LSE: AnyOp[tuple[Tensor, Tensor]] = Op(
     family="attention",
     schema=f"int8_attention_with_lse({_SCHEMA}) -> (Tensor, Tensor)",
     params=arguments.UNCONSTRAINED,
-    check=by_name(_Call, _Call.check),
-    eager=lambda *call: _with_lse(None, _Call(*call)),
-    native=lambda kernels, *call: _with_lse(kernels, _Call(*call)),
+    check=by_name(Call, Call.check),
+    eager=lambda *call: _with_lse(None, Call(*call)),
+    native=lambda kernels, *call: _with_lse(kernels, Call(*call)),
     native_rules=[layout.head_dim_rule],
-    fake=lambda *call: (_Call(*call).empty_result(), _Call(*call).empty_lse()),
+    fake=lambda *call: (Call(*call).empty_result(), Call(*call).empty_lse()),
     any_device=arguments.ANY_DEVICE,
     refuses_backward=True,
 )

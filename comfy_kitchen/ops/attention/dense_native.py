@@ -10,7 +10,7 @@ from comfy_kitchen.ops.attention.layout import BLOCK
 from comfy_kitchen.runtime.kernels import Kernels
 
 
-def _restore_key_means(lse: Tensor, q: Tensor, key_means: Tensor, scale: float) -> None:
+def restore_key_means(lse: Tensor, q: Tensor, key_means: Tensor, scale: float) -> None:
     """Smoothing K lowered all scores of a query alike."""
     batch, heads, queries, head_dim = q.shape
     means = key_means[:, :head_dim].repeat_interleave(batch * heads // len(key_means), 0).view(batch, heads, 1, -1)
@@ -50,5 +50,5 @@ def attend(
     del floats
     if lse is not None and by_block is not None:
         lse.copy_(by_block.view(batch, heads, -1)[..., :queries])
-        _restore_key_means(lse, q, kv.key_means, scale)
+        restore_key_means(lse, q, kv.key_means, scale)
     return output.finished()

@@ -11,7 +11,7 @@ from torch.nn import functional
 from comfy_kitchen.ops.attention.eager import matmul
 from comfy_kitchen.ops.attention.layout import BLOCK
 
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
 
 
 def _padded(x: Tensor, blocks: int, dim: int) -> Tensor:
@@ -50,12 +50,12 @@ def quantize_queries(q: Tensor, scale: float, codes: Tensor, scales: Tensor) -> 
     rows = _rotated(_padded(q.float(), len(codes), codes.shape[2])) * math.copysign(1, scale)
     steps = rows.abs().amax(2, keepdim=True) / 127
     codes.copy_(_codes(rows, steps))
-    scales.copy_(steps.squeeze(2) * (abs(scale) * _LOG2_E))
+    scales.copy_(steps.squeeze(2) * (abs(scale) * LOG2_E))
 
 
 def dequantize_queries(codes: Tensor, scales: Tensor) -> Tensor:
     """Rotated, and with the softmax's scale."""
-    return (_from_tiles(codes, BLOCK) * (scales.unsqueeze(2) / _LOG2_E)).flatten(0, 1)
+    return (_from_tiles(codes, BLOCK) * (scales.unsqueeze(2) / LOG2_E)).flatten(0, 1)
 
 
 def quantize_keys(k: Tensor, codes: Tensor, key_meta: Tensor) -> None:
@@ -71,7 +71,7 @@ def dequantize_keys(codes: Tensor, key_meta: Tensor) -> Tensor:
     return (_from_tiles(codes, BLOCK) * _key_scales(key_meta)).flatten(0, 1)
 
 
-def _with_zero_on_a_code(below: Tensor, above: Tensor) -> Tensor:
+def with_zero_on_a_code(below: Tensor, above: Tensor) -> Tensor:
     """For the ranges that hold zero. csrc/attention/quantize.cuh says why."""
     step = (above + below) / 253.9
     steps = (below / step).ceil_()
@@ -82,7 +82,7 @@ def _with_zero_on_a_code(below: Tensor, above: Tensor) -> Tensor:
 def quantize_values(v: Tensor, codes: Tensor, value_ranges: Tensor) -> None:
     rows = _padded(v.float(), len(codes), codes.shape[2])
     live = rows.flatten(0, 1)[: len(v)]
-    below, above = value_ranges.copy_(_with_zero_on_a_code(-live.amin(0), live.amax(0)))
+    below, above = value_ranges.copy_(with_zero_on_a_code(-live.amin(0), live.amax(0)))
     steps = ((rows + below) / (above + below)).nan_to_num_(0).clamp_(0, 1).mul_(255).round_().to(torch.uint8)
     by_lane = steps.mT.unflatten(2, (-1, 2, 4, 2)).transpose(3, 4).flatten(2)
     codes.copy_(_to_tiles(by_lane).view(torch.int8))

@@ -190,7 +190,7 @@ def _quantize_native(
     return _in_public_order(queries, kv, value_ranges)
 
 
-class _Quantized(NamedTuple):
+class Quantized(NamedTuple):
     """The arguments of `attend_quantized`."""
 
     q: Tensor
@@ -204,7 +204,7 @@ class _Quantized(NamedTuple):
     mask: Tensor | None
 
 
-def _check_codes(call: _Quantized) -> None:
+def _check_codes(call: Quantized) -> None:
     q, k, shape = call.q, call.k, call.shape
     if (
         len(shape) != 5
@@ -226,12 +226,12 @@ def _check_codes(call: _Quantized) -> None:
     arguments.check_mask(call.mask, (batch, heads, queries, keys), q.device)
 
 
-def _empty_result(call: _Quantized) -> Tensor:
+def _empty_result(call: Quantized) -> Tensor:
     batch, heads, queries, _, head_dim = call.shape
     return call.q.new_empty(batch, heads, queries, head_dim, dtype=call.out_dtype)
 
 
-def _attend_eager(call: _Quantized) -> Tensor:
+def _attend_eager(call: Quantized) -> Tensor:
     (batch, heads, queries, keys, head_dim), out = call.shape, _empty_result(call)
     mask = None if call.mask is None else masks.compact(call.mask).expand(batch, heads, queries, keys)
     largest = torch.finfo(out.dtype).max  # which the codes of v may pass a little
@@ -244,7 +244,7 @@ def _attend_eager(call: _Quantized) -> Tensor:
     return out
 
 
-def _attend_native(kernels: Kernels, call: _Quantized) -> Tensor:
+def _attend_native(kernels: Kernels, call: Quantized) -> Tensor:
     batch, heads, rows, keys, head_dim = call.shape
     queries = layout.Queries(aligned(call.q), aligned(call.q_scale))
     kv = layout.KVBlocks(aligned(call.k), aligned(call.k_scale), aligned(call.v))
@@ -278,10 +278,10 @@ _ATTEND = Op(
         **{f"{name}_scale": ParamConstraint(frozenset({torch.float32})) for name in "qkv"},
         "out_dtype": floats(),
     },
-    check=by_name(_Quantized, _check_codes),
-    eager=lambda *call: _attend_eager(_Quantized(*call)),
-    native=lambda kernels, *call: _attend_native(kernels, _Quantized(*call)),
+    check=by_name(Quantized, _check_codes),
+    eager=lambda *call: _attend_eager(Quantized(*call)),
+    native=lambda kernels, *call: _attend_native(kernels, Quantized(*call)),
     native_rules=[layout.head_dim_rule],
-    fake=lambda *call: _empty_result(_Quantized(*call)),
+    fake=lambda *call: _empty_result(Quantized(*call)),
     refuses_backward=True,
 )

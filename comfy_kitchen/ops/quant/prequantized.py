@@ -122,7 +122,7 @@ def w4a8_int8_linear_prequantized(
     )
 
 
-class _Int8(NamedTuple):
+class PrequantizedInt8Call(NamedTuple):
     codes: Tensor
     scales: Tensor
     weight: Tensor
@@ -134,7 +134,7 @@ class _Int8(NamedTuple):
     weight_nibbles: bool
 
 
-class _W4A8(NamedTuple):
+class PrequantizedW4A8Call(NamedTuple):
     codes: Tensor
     scales: Tensor
     qdata: Tensor
@@ -156,30 +156,30 @@ class _W4A8(NamedTuple):
         return self.s_channel
 
 
-def _check(call: _Int8 | _W4A8, n: int, k: int) -> None:
+def _check(call: PrequantizedInt8Call | PrequantizedW4A8Call, n: int, k: int) -> None:
     if call.codes.shape[-1] != k:
         raise ValueError(f"codes: must have {k} columns, as the weight has, not shape {tuple(call.codes.shape)}")
     require_shape("scales", call.scales, layer_shape(call.codes, 1), ValueError)
     check_layer(call.codes, n, k, call.bias, residual=call.residual, residual_scale=call.residual_scale)
 
 
-def _check_int8(call: _Int8) -> None:
+def _check_int8(call: PrequantizedInt8Call) -> None:
     n, row_bytes = call.weight.shape
     _check(call, n, row_bytes * (2 if call.weight_nibbles else 1))
     require_count("weight_scale", call.weight_scale, 1, n)
 
 
-def _check_w4a8(call: _W4A8) -> None:
+def _check_w4a8(call: PrequantizedW4A8Call) -> None:
     call.weight.check()
     _check(call, *call.weight.shape)
 
 
-def _result(call: _Int8 | _W4A8) -> tuple[tuple[int, ...], torch.dtype]:
+def _result(call: PrequantizedInt8Call | PrequantizedW4A8Call) -> tuple[tuple[int, ...], torch.dtype]:
     return layer_shape(call.codes, call.weight.shape[0]), call.out_dtype or DEFAULT_DTYPE
 
 
 def _plan_layer(
-    kernels: Kernels | None, weight_format: IntegerWeight[Weight], example: _Int8 | _W4A8
+    kernels: Kernels | None, weight_format: IntegerWeight[Weight], example: PrequantizedInt8Call | PrequantizedW4A8Call
 ) -> IntegerLayer[Weight]:
     return plan_integer_layer(
         kernels,
@@ -193,28 +193,28 @@ def _plan_layer(
     )
 
 
-def _plan_int8(kernels: Kernels | None, example: _Int8) -> Run[_Int8, Tensor]:
+def _plan_int8(kernels: Kernels | None, example: PrequantizedInt8Call) -> Run[PrequantizedInt8Call, Tensor]:
     weight_format: IntegerWeight[Tensor] = Int4Weight() if example.weight_nibbles else Int8Weight()
     layer = _plan_layer(kernels, weight_format, example)
 
-    def run(call: _Int8, out: Tensor | None) -> Tensor:
+    def run(call: PrequantizedInt8Call, out: Tensor | None) -> Tensor:
         codes, scales = aligned(call.codes), call.scales.contiguous()
         return layer(codes, scales, call.weight, call.weight_scale, call.bias, call.residual, call.residual_scale, out)
 
     return run
 
 
-def _plan_w4a8(kernels: Kernels | None, example: _W4A8) -> Run[_W4A8, Tensor]:
+def _plan_w4a8(kernels: Kernels | None, example: PrequantizedW4A8Call) -> Run[PrequantizedW4A8Call, Tensor]:
     layer = _plan_layer(kernels, W4A8Weight(), example)
 
-    def run(call: _W4A8, out: Tensor | None) -> Tensor:
+    def run(call: PrequantizedW4A8Call, out: Tensor | None) -> Tensor:
         codes, scales = aligned(call.codes), call.scales.contiguous()
         return layer(codes, scales, call.weight, call.s_channel, call.bias, call.residual, call.residual_scale, out)
 
     return run
 
 
-_INT8_PLAN, _W4A8_PLAN = Planned(_Int8, _plan_int8), Planned(_W4A8, _plan_w4a8)
+_INT8_PLAN, _W4A8_PLAN = Planned(PrequantizedInt8Call, _plan_int8), Planned(PrequantizedW4A8Call, _plan_w4a8)
 
 _INT8_LINEAR = Op(
     int8_linear_prequantized,
@@ -222,11 +222,11 @@ _INT8_LINEAR = Op(
     schema="int8_linear_prequantized(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scale,"
     f" {_TAIL_SCHEMA}, bool weight_nibbles=False) -> Tensor",
     params={**_PARAMS, "weight": INT8_MATRIX, "weight_scale": floats()},
-    check=by_name(_Int8, _check_int8),
+    check=by_name(PrequantizedInt8Call, _check_int8),
     eager=_INT8_PLAN.eager,
     specialize=_INT8_PLAN.specialize,
     native_rules=[row_limits_rule],
-    result=by_name(_Int8, _result),
+    result=by_name(PrequantizedInt8Call, _result),
     any_device=["weight_scale"],
     refuses_backward=True,
 )
@@ -237,10 +237,10 @@ _W4A8_LINEAR = Op(
     schema="w4a8_int8_linear_prequantized(Tensor codes, Tensor scales, Tensor qdata, Tensor s_rel, Tensor s_channel,"
     f" Tensor? codebook=None, SymInt group_size=16, {_TAIL_SCHEMA}) -> Tensor",
     params={**_PARAMS, **{name: rule for name, rule in STORED_PARAMS.items() if name != "correction"}},
-    check=by_name(_W4A8, _check_w4a8),
+    check=by_name(PrequantizedW4A8Call, _check_w4a8),
     eager=_W4A8_PLAN.eager,
     specialize=_W4A8_PLAN.specialize,
     native_rules=[row_limits_rule],
-    result=by_name(_W4A8, _result),
+    result=by_name(PrequantizedW4A8Call, _result),
     refuses_backward=True,
 )

@@ -183,7 +183,7 @@ def int8_linear_rms_modulated(
     )
 
 
-class _Linear(NamedTuple):
+class Int8Call(NamedTuple):
     """The parameters of `int8_linear`, and then the modulation."""
 
     x: Tensor
@@ -202,7 +202,7 @@ class _Linear(NamedTuple):
     modulation_scale: Tensor | None = None
 
 
-def _modulated(
+def modulated_call(
     x: Tensor,
     modulation_scale: Tensor,
     weight: Tensor,
@@ -211,11 +211,11 @@ def _modulated(
     out_dtype: torch.dtype | None,
     convrot: bool,
     group_size: int,
-) -> _Linear:
-    return _Linear(x, weight, weight_scale, bias, out_dtype, convrot, group_size, modulation_scale=modulation_scale)
+) -> Int8Call:
+    return Int8Call(x, weight, weight_scale, bias, out_dtype, convrot, group_size, modulation_scale=modulation_scale)
 
 
-def _rms_modulated(
+def rms_modulated_call(
     x: Tensor,
     norm_weight: Tensor,
     norm_eps: float,
@@ -226,8 +226,8 @@ def _rms_modulated(
     out_dtype: torch.dtype | None,
     convrot: bool,
     group_size: int,
-) -> _Linear:
-    return _Linear(
+) -> Int8Call:
+    return Int8Call(
         x,
         weight,
         weight_scale,
@@ -242,7 +242,7 @@ def _rms_modulated(
     )
 
 
-def _check(call: _Linear) -> None:
+def _check(call: Int8Call) -> None:
     n, k = call.weight.shape
     check_layer(
         call.x,
@@ -262,7 +262,7 @@ def _check(call: _Linear) -> None:
         require_whole_tiles("weight", call.weight)
 
 
-def _check_modulated(call: _Linear) -> None:
+def _check_modulated(call: Int8Call) -> None:
     """The norm's parameters have other names here."""
     _check(call._replace(input_act=None))
     require_count("norm_weight", call.input_act_weight, call.x.shape[-1])
@@ -270,7 +270,7 @@ def _check_modulated(call: _Linear) -> None:
     require_count("modulation_scale", call.modulation_scale, call.x.shape[-1])
 
 
-def _formula(call: _Linear) -> Tensor:
+def _formula(call: Int8Call) -> Tensor:
     x = unfused_input(call.x, call.input_act, call.input_act_weight, call.input_act_eps, call.modulation_scale)
     codes = untile(call.weight) if call.weight_tiled else call.weight
     scales, dtype_code = call.weight_scale.reshape(-1, 1), DTYPE_TO_CODE[x.dtype]
@@ -282,11 +282,11 @@ def _formula(call: _Linear) -> Tensor:
     return add_residual(y, call.residual, call.residual_scale)
 
 
-def _result(call: _Linear) -> tuple[tuple[int, ...], torch.dtype]:
+def _result(call: Int8Call) -> tuple[tuple[int, ...], torch.dtype]:
     return layer_shape(call.x, call.weight.shape[0]), call.out_dtype or DEFAULT_DTYPE
 
 
-def _plan(kernels: Kernels | None, example: _Linear) -> Callable[..., Tensor]:
+def _plan(kernels: Kernels | None, example: Int8Call) -> Callable[..., Tensor]:
     """As for `Planned`, but the run takes the fields themselves: host time rules a layer of few rows."""
     n, k = example.weight.shape
     prologue = plan_prologue(
@@ -332,15 +332,15 @@ def _plan(kernels: Kernels | None, example: _Linear) -> Callable[..., Tensor]:
     return run
 
 
-def _plan_by_name(kernels: Kernels | None, example: _Linear) -> Run[_Linear, Tensor]:
+def _plan_by_name(kernels: Kernels | None, example: Int8Call) -> Run[Int8Call, Tensor]:
     run = _plan(kernels, example)
     return lambda call, out: run(*call, out)
 
 
 def _declare(
     function: Callable[..., Tensor],
-    fields: Callable[..., _Linear],
-    check: Callable[[_Linear], None],
+    fields: Callable[..., Int8Call],
+    check: Callable[[Int8Call], None],
     parameters: str,
     own_tensors: Sequence[str],
 ) -> AnyOp[Tensor]:
@@ -353,7 +353,7 @@ def _declare(
         check=by_name(fields, check),
         formula=by_name(fields, _formula),
         eager=planned.eager,
-        specialize=native_by_name(fields, _plan) if fields is _Linear else planned.specialize,
+        specialize=native_by_name(fields, _plan) if fields is Int8Call else planned.specialize,
         native_rules=[row_limits_rule],
         result=by_name(fields, _result),
         any_device=["weight_scale"],
@@ -362,7 +362,7 @@ def _declare(
 
 _LINEAR = _declare(
     int8_linear,
-    _Linear,
+    Int8Call,
     _check,
     f"{_INT8_SCHEMA}, str? input_act=None, Tensor? input_act_weight=None, float input_act_eps=0.,"
     " Tensor? residual=None, Tensor? residual_scale=None, bool weight_tiled=False",
@@ -370,14 +370,14 @@ _LINEAR = _declare(
 )
 _MODULATED = _declare(
     int8_linear_modulated,
-    _modulated,
+    modulated_call,
     _check_modulated,
     f"Tensor modulation_scale, {_INT8_SCHEMA}",
     ["modulation_scale"],
 )
 _RMS_MODULATED = _declare(
     int8_linear_rms_modulated,
-    _rms_modulated,
+    rms_modulated_call,
     _check_modulated,
     f"Tensor norm_weight, float norm_eps, Tensor modulation_scale, {_INT8_SCHEMA}",
     ["norm_weight", "modulation_scale"],

@@ -105,7 +105,7 @@ def w4a8_int8_linear(
     )
 
 
-class _Linear(NamedTuple):
+class W4A8Call(NamedTuple):
     x: Tensor
     qdata: Tensor
     s_rel: Tensor
@@ -137,7 +137,7 @@ class _Linear(NamedTuple):
         )
 
 
-def _check(call: _Linear) -> None:
+def _check(call: W4A8Call) -> None:
     if call.mma_packed:
         raise ValueError("mma_packed: must be False, since optimize_for_gemv leaves every weight in its stored order")
     call.weight.check()
@@ -155,7 +155,7 @@ def _check(call: _Linear) -> None:
     )
 
 
-def _formula(call: _Linear) -> Tensor:
+def _formula(call: W4A8Call) -> Tensor:
     x = unfused_input(call.x, call.input_act, call.input_act_weight, call.input_act_eps)
     y = float_linear(x, dequantize_w4a8_int8_weight(*call.weight, x.dtype), call.bias)
     return add_residual(y.to(call.out_dtype), call.residual, call.residual_scale)
@@ -181,7 +181,7 @@ class W4A8Weight:
         return steps, epilogue._replace(weight_scale=scales)
 
 
-def _plan(kernels: Kernels | None, example: _Linear) -> Run[_Linear, Tensor]:
+def _plan(kernels: Kernels | None, example: W4A8Call) -> Run[W4A8Call, Tensor]:
     if example.correction is not None:
         return partial(_float_layer, kernels)
     n, k = example.weight.shape
@@ -204,14 +204,14 @@ def _plan(kernels: Kernels | None, example: _Linear) -> Run[_Linear, Tensor]:
         residual=example.residual,
     )
 
-    def run(call: _Linear, out: Tensor | None) -> Tensor:
+    def run(call: W4A8Call, out: Tensor | None) -> Tensor:
         codes, scales = prologue(call.x, call.input_act_weight, None)
         return layer(codes, scales, call.weight, call.s_channel, call.bias, call.residual, call.residual_scale, out)
 
     return run
 
 
-def _float_layer(kernels: Kernels | None, call: _Linear, out: Tensor | None) -> Tensor:
+def _float_layer(kernels: Kernels | None, call: W4A8Call, out: Tensor | None) -> Tensor:
     """A correction is no whole number of INT8 steps."""
     weight, dtype, n = call.weight, call.out_dtype, call.qdata.shape[0]
     out = layer_result(call.x, n, dtype) if out is None else out
@@ -230,7 +230,7 @@ def _float_layer(kernels: Kernels | None, call: _Linear, out: Tensor | None) -> 
     return out.copy_(add_residual(saturate(y.float(), dtype), call.residual, call.residual_scale))
 
 
-_PLAN = Planned(_Linear, _plan)
+_PLAN = Planned(W4A8Call, _plan)
 
 _LINEAR = Op(
     w4a8_int8_linear,
@@ -243,10 +243,10 @@ _LINEAR = Op(
         **STORED_PARAMS,
         **{name: floats() for name in ("bias", "out_dtype", "input_act_weight", "residual", "residual_scale")},
     },
-    check=by_name(_Linear, _check),
-    formula=by_name(_Linear, _formula),
+    check=by_name(W4A8Call, _check),
+    formula=by_name(W4A8Call, _formula),
     eager=_PLAN.eager,
     specialize=_PLAN.specialize,
     native_rules=[row_limits_rule],
-    result=by_name(_Linear, lambda call: (layer_shape(call.x, call.qdata.shape[0]), call.out_dtype)),
+    result=by_name(W4A8Call, lambda call: (layer_shape(call.x, call.qdata.shape[0]), call.out_dtype)),
 )
