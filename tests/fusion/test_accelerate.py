@@ -14,6 +14,7 @@ from torch import nn
 import comfy_kitchen as ck
 from comfy_kitchen.fusion import blocks, steps
 from comfy_kitchen.fusion.program import Program
+from comfy_kitchen.runtime import devices
 
 pytestmark = pytest.mark.filterwarnings("error:.*unfused")
 
@@ -58,6 +59,8 @@ def test_a_gpu_is_as_near_the_truth_with_it(native_tier, format, dtype, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("attention", "kernels"), [("auto", {"INT8"}), ("exact", set()), ("sparse", {"sparse"})])
 def test_the_choice_of_attention(attention, kernels, monkeypatch):
+    if not devices.device_info(torch.device("cuda", 0)).has_mma:
+        kernels = kernels - {"INT8"}  # which gains only on tensor cores
     plain, fast = twins("cuda", torch.bfloat16, attention=attention)
     given = inputs("cuda", torch.bfloat16, image=6000)
     got = fast(*given)

@@ -148,7 +148,7 @@ def test_split_k_gives_the_bits_of_whole_k(kernels, binding, tiles, sizes, split
     terms = randn(m, 1) / 1e4, randn(n), randn(n, dtype=dtype), randn(m, n, dtype=dtype), randn(n)
     (got, check_fence), (want, _) = fenced(m, n, dtype, 8), fenced(m, n, dtype, 8)
     launch(kernels, (binding, (*tile, splits)), a, weight, (*terms, got))
-    launch(kernels, (binding.replace("split_k", "gemm"), tile), a, weight, (*terms, want))
+    launch(kernels, (binding.replace("split_k", "gemm"), (64, 64)), a, weight, (*terms, want))
     assert_same_bits(got, want)
     check_fence()
 

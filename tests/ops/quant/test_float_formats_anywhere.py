@@ -102,10 +102,18 @@ def test_misaligned_rows_take_the_scalar_kernels(kernels, name):
 def binding_calls():
     x, scale, scales = torch.empty(4, 64), torch.empty(()), torch.empty(128, 4, dtype=torch.uint8)
     codes, data, noise = torch.empty(4, 32, dtype=torch.uint8), x.to(E4M3), x.byte()
+    nearest = {"stochastic": False, "noise_key": 0}
     return {
-        "quantize_nvfp4": {"x": x, "codes": codes, "block_scales": scales, "per_tensor_scale": scale, "": True},
+        "quantize_nvfp4": {
+            "x": x,
+            "codes": codes,
+            "block_scales": scales,
+            "per_tensor_scale": scale,
+            "": True,
+            **nearest,
+        },
         "dequantize_nvfp4": {"qx": codes, "block_scales": scales, "out": x, "per_tensor_scale": scale, "": True},
-        "quantize_mxfp8": {"x": x, "codes": data, "block_scales": scales},
+        "quantize_mxfp8": {"x": x, "codes": data, "block_scales": scales, **nearest},
         "dequantize_mxfp8": {"qx": data, "block_scales": scales, "out": x},
         "stochastic_rounding_fp8": {"x": x, "rng": noise, "out": data},
         "memmove": {"dst": noise, "src": noise, "zeros": torch.empty(3, dtype=torch.int32)},
