@@ -1,0 +1,1 @@
+"""Quantized models and attention for diffusers. Importing this package does not import diffusers."""
