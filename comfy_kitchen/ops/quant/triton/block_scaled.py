@@ -28,7 +28,7 @@ from comfy_kitchen.ops.quant.triton.formats import (
 )
 
 _ROWS = 8
-_COLUMNS = 256
+_COLUMNS = 512
 _WARPS = 4
 
 

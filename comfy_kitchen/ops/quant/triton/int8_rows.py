@@ -184,7 +184,7 @@ def row_blocks(columns: int, group_size: int) -> tuple[int, int, int]:
     least = max(group_size, _MIN_BLOCK)
     block = min(max(_power_of_two(columns) // 2, least), _MAX_BLOCK)
     tail = _power_of_two(max(columns - block, block // 4, least)) if columns <= 2 * block else 0
-    return block, tail, max(block // _ELEMENTS_PER_WARP, 1)
+    return block, tail, max((2 * block if tail == block else block) // _ELEMENTS_PER_WARP, 1)
 
 
 def quantize_input(
