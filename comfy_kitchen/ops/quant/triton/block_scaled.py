@@ -11,7 +11,7 @@ from torch import Tensor
 
 from comfy_kitchen.ops.common.strides import with_aligned_rows
 from comfy_kitchen.ops.common.swizzle import blocked_shape
-from comfy_kitchen.ops.quant.triton.formats import (
+from comfy_kitchen.ops.common.triton.formats import (
     INFINITY_BITS,
     decode_float8,
     divide,

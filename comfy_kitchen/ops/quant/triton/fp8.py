@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from comfy_kitchen.ops.quant.triton.formats import (
+from comfy_kitchen.ops.common.triton.formats import (
     clamp,
     decode_float8,
     divide,

@@ -10,10 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from comfy_kitchen.ops.common.integer_rows import MIN_SCALE, Quantized, quantized_rows_like
+from comfy_kitchen.ops.common.integer_rows import Quantized, quantized_rows_like
 from comfy_kitchen.ops.common.strides import as_matrix, with_contiguous_rows
-from comfy_kitchen.ops.gemm.activations import INPUT_WIDTHS
-from comfy_kitchen.ops.quant.triton.formats import (
+from comfy_kitchen.ops.common.triton.formats import (
     FLOAT32_MAX,
     divide,
     from_bits,
@@ -22,11 +21,12 @@ from comfy_kitchen.ops.quant.triton.formats import (
     nearest_integer,
     round_if_normal,
     round_to,
+    scale_for,
     widen,
 )
-from comfy_kitchen.ops.quant.triton.hadamard import gain, restore, rotate_reduced
+from comfy_kitchen.ops.common.triton.hadamard import gain, restore, rotate_reduced
+from comfy_kitchen.ops.gemm.activations import INPUT_WIDTHS
 
-_MIN_SCALE = tl.constexpr(MIN_SCALE)
 # A row of up to twice this stays in registers. A longer one is read again for each pass.
 _MAX_BLOCK = 8192
 _MIN_BLOCK = 256
@@ -37,11 +37,6 @@ _ELEMENTS_PER_WARP = 1024
 def row_amax(values):
     """As bits, so that `tl.maximum` of those of several blocks keeps NaN."""
     return tl.max(magnitude_bits(values), 0)
-
-
-@triton.jit
-def scale_for(amax):
-    return tl.maximum(tl.div_rn(amax, 127.0), _MIN_SCALE, tl.PropagateNan.ALL)
 
 
 @triton.jit

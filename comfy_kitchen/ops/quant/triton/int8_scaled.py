@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from comfy_kitchen.ops.common.integer_rows import scale_for
-from comfy_kitchen.ops.quant.triton.formats import (
+from comfy_kitchen.ops.common.triton.formats import (
     is_finite,
     nearest_integer,
     round_if_normal,
@@ -18,7 +18,7 @@ from comfy_kitchen.ops.quant.triton.formats import (
     saturating_product,
     widen,
 )
-from comfy_kitchen.ops.quant.triton.hadamard import gain, rotate_reduced
+from comfy_kitchen.ops.common.triton.hadamard import gain, rotate_reduced
 
 _TILE = 2048
 _COLUMNS = 256

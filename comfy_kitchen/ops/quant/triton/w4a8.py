@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from comfy_kitchen.ops.quant.triton.formats import (
+from comfy_kitchen.ops.common.triton.formats import (
     clamp,
     decode_float8,
     is_finite,
@@ -19,7 +19,7 @@ from comfy_kitchen.ops.quant.triton.formats import (
     round_in_range,
     widen,
 )
-from comfy_kitchen.ops.quant.triton.hadamard import restore, rotate_reduced
+from comfy_kitchen.ops.common.triton.hadamard import restore, rotate_reduced
 from comfy_kitchen.ops.quant.w4a8.format import Stored
 
 _BLOCK = 1024

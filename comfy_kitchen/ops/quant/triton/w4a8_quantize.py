@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from comfy_kitchen.ops.quant.triton.formats import (
+from comfy_kitchen.ops.common.triton.formats import (
     INFINITY_BITS,
     clamp,
     decode_float8,
@@ -20,7 +20,7 @@ from comfy_kitchen.ops.quant.triton.formats import (
     round_in_range,
     widen,
 )
-from comfy_kitchen.ops.quant.triton.hadamard import restore, rotate_reduced
+from comfy_kitchen.ops.common.triton.hadamard import restore, rotate_reduced
 from comfy_kitchen.ops.quant.triton.w4a8 import scale_operand, words_of
 from comfy_kitchen.ops.quant.w4a8.format import Stored
 from comfy_kitchen.ops.quant.w4a8.quantize import HEADROOM, MIN_SCALE, REFITS

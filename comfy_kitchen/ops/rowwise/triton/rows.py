@@ -9,9 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from comfy_kitchen.ops.common.strides import with_contiguous_rows
-from comfy_kitchen.ops.quant.triton.formats import encode_float8, from_bits, is_finite, magnitude_bits, nearest_integer
-from comfy_kitchen.ops.quant.triton.hadamard import gain, rotate_reduced
-from comfy_kitchen.ops.quant.triton.int8_rows import scale_for
+from comfy_kitchen.ops.common.triton.formats import (
+    encode_float8,
+    from_bits,
+    is_finite,
+    magnitude_bits,
+    nearest_integer,
+    scale_for,
+)
+from comfy_kitchen.ops.common.triton.hadamard import gain, rotate_reduced
 from comfy_kitchen.ops.rowwise.fused import ACTIVATIONS, NORMS
 from comfy_kitchen.ops.rowwise.triton import layout
 from comfy_kitchen.ops.rowwise.triton.normalize import normalized, plainly_normalized

@@ -5,6 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from comfy_kitchen.ops.common.integer_rows import MIN_SCALE
+
+_MIN_SCALE = tl.constexpr(MIN_SCALE)
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 # Added to a smaller float32, it leaves the nearest integer in the low bits.
@@ -135,3 +138,8 @@ def divide(values, divisor):
     reciprocal = tl.div_rn(1.0, divisor)
     estimate = values * reciprocal
     return tl.fma(tl.fma(estimate, divisor, -values), -reciprocal, estimate)
+
+
+@triton.jit
+def scale_for(amax):
+    return tl.maximum(tl.div_rn(amax, 127.0), _MIN_SCALE, tl.PropagateNan.ALL)

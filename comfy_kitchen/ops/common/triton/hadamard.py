@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from comfy_kitchen.ops.quant.triton.formats import clamp, from_bits, is_finite, largest, to_bits
+from comfy_kitchen.ops.common.triton.formats import clamp, from_bits, is_finite, largest, to_bits
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Triton functions that several families of kernels call."""
