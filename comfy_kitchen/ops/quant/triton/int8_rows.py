@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from comfy_kitchen.ops.common.integer_rows import Quantized, quantized_rows_like
+from comfy_kitchen.ops.common.integer_rows import MIN_SCALE, Quantized, quantized_rows_like
 from comfy_kitchen.ops.common.strides import as_matrix, with_contiguous_rows
 from comfy_kitchen.ops.common.triton.formats import (
     FLOAT32_MAX,
