@@ -1,4 +1,4 @@
-"""Turn a safetensors checkpoint into a quantized one that ComfyUI loads."""
+"""Turn a safetensors or GGUF checkpoint into a quantized one that ComfyUI loads."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from pathlib import Path
 
 from comfy_kitchen.cli.workload import parse_device
 from comfy_kitchen.models import LayerReport
+from comfy_kitchen.models.budget import parse_size
 from comfy_kitchen.models.choice import MIN_SIZE, Choice
+from comfy_kitchen.models.comfyui import MIXED_FORMATS
 from comfy_kitchen.models.convert import Conversion, work_device
-from comfy_kitchen.models.formats import find_format, format_names
+from comfy_kitchen.models.formats import format_names
 
 
 def _path(text: str) -> Path:
@@ -36,12 +38,46 @@ def _share(text: str) -> float:
         raise argparse.ArgumentTypeError(f"must be a share such as 0.05 or 5%, not {text!r}") from None
 
 
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("fit: ")) from None
+
+
+def _layer_formats(texts: list[str] | None) -> dict[str, str]:
+    """Spaces or commas separate the rules, and the patterns of one."""
+    text = " ".join(texts or ()).replace("'", " ").replace('"', " ")
+    rules: dict[str, str] = {}
+    rule = r"([^=:]*[^=:\s,;])\s*[=:]\s*([\w-]+)[\s,;]*"
+    if texts and (not text.strip() or re.sub(rule, "", text)):
+        raise ValueError(f"layer_formats: must be PATTERN=FORMAT, such as 'blocks.*.mlp=nvfp4', not {text!r}")
+    for patterns, format in re.findall(rule, text):
+        rules.pop(patterns, None)  # so that it comes last
+        rules[patterns] = format
+    return rules
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=_path, metavar="IN", help="a safetensors file, an index of shards, or their folder"
+        "source", type=_path, metavar="IN", help="a safetensors or GGUF file, an index of shards, or their folder"
     )
     parser.add_argument("target", type=_path, metavar="OUT", help="the safetensors file to write")
-    parser.add_argument("--format", required=True, help=", ".join(format_names()))
+    among = f"With --fit, those to choose among ({','.join(MIXED_FORMATS)})"
+    parser.add_argument("--format", help=f"{', '.join(format_names())}. {among}")
+    parser.add_argument(
+        "--fit",
+        type=_size,
+        metavar="SIZE",
+        help="mix formats by their errors, for a file of at most this, such as 12GB",
+    )
+    parser.add_argument(
+        "--layer-formats",
+        action="extend",
+        nargs="+",
+        metavar="PATTERN=FORMAT",
+        help="give some layers another format, such as 'blocks.*.mlp=nvfp4'",
+    )
     for name, meaning in (("include", "quantize only these layers"), ("exclude", "leave these layers as they are")):
         parser.add_argument(
             f"--{name}", action="extend", nargs="+", metavar="PATTERN", help=f"{meaning}, such as 'blocks.*.mlp'"
@@ -106,15 +142,22 @@ def _cleaning_up_on_termination() -> Iterator[None]:
 def _print_table(reports: list[LayerReport]) -> None:
     matrices = [report for report in reports if len(report.shape) == 2]
     matrices.sort(key=lambda report: re.sub(r"\d+", lambda number: number[0].zfill(9), report.name))
+    is_mixed = len({report.format for report in reports if report.format}) > 1
     width = max(len(_printable(report.name)) for report in matrices)
     print(f"{'layer':{width}} {'shape':>14} {'before':>11} {'after':>11} {'error':>7}")
     for report in matrices:
         shape, error = "x".join(map(str, report.shape)), "" if report.error is None else f"{report.error:.2%}"
         sizes = f"{_megabytes(report.bytes_before):>11} {_megabytes(report.bytes_after):>11}"
         note = f"  kept: {report.skipped}" if report.skipped else ""
+        note += f"  {report.format}" if is_mixed and report.format else ""
+        note += f"  (was {report.source_format})" if report.source_format else ""
         print(f"{_printable(report.name):{width}} {shape:>14} {sizes} {error:>7}{note}")
     for reason, count in Counter(report.skipped for report in reports if len(report.shape) != 2).items():
         print(f"{count} more kept: {reason}")
+
+
+def _counted(formats: Counter[str]) -> str:
+    return ", ".join(f"{count} layer{'s' * (count != 1)} in {name}" for name, count in formats.most_common())
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -122,7 +165,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = {name: getattr(arguments, name) for name in ("format", "include", "exclude", "max_error", "min_size")}
     target = arguments.target
     try:
-        conversion = Conversion(arguments.source, partial(Choice, **options), arguments.fp8_inputs)
+        options |= {"layer_formats": _layer_formats(arguments.layer_formats), "is_mixed": arguments.fit is not None}
+        conversion = Conversion(arguments.source, partial(Choice, **options), arguments.fp8_inputs, arguments.fit)
         if arguments.dry_run:
             reports, after = conversion.preview(target)
         else:
@@ -135,19 +179,31 @@ def run(arguments: argparse.Namespace) -> int:
         return _fail(arguments, re.sub(r"^(\w+): ", lambda name: f"--{name[1].replace('_', '-')}: ", str(error)), 2)
     except OSError as error:
         return _fail(arguments, f"{error.filename or target}: {error.strerror or error}. Nothing was written.", 1)
-    before, name = conversion.bytes_before, find_format(arguments.format).format.name
+    before, formats = conversion.bytes_before, Counter(report.format for report in reports if report.format)
+    origins = Counter(report.source_format for report in reports if report.source_format)
     if arguments.json:
-        totals = {"output": str(target), "format": name, "bytes_before": before, "bytes_after": after}
+        name = next(iter(formats)) if len(formats) == 1 else None
+        totals: dict[str, object] = {
+            "output": str(target),
+            "format": name,
+            "bytes_before": before,
+            "bytes_after": after,
+        }
+        totals |= {"formats": formats, "source_formats": origins}
         totals |= {"dry_run": arguments.dry_run, "for_comfyui": not conversion.key_prefix}
         print(json.dumps({**totals, "layers": [dataclasses.asdict(report) for report in reports]}, indent=2))
     else:
         _print_table(reports)
-        count = sum(not report.skipped for report in reports)
-        print(_printable(f"{target}: {count} layers in {name}, {_megabytes(before)} to {_megabytes(after)}"))
+        sizes = f"{_megabytes(before)} to {_megabytes(after)}"
+        print(_printable(f"{target}: {_counted(formats) or 'all layers in float'}, {sizes}"))
+        if origins:
+            print(f"The source was already quantized: {_counted(origins)}. These errors come on top of its own.")
         if conversion.key_prefix:
             print("The file is for load_model. ComfyUI would drop its scales, so it is made not to open there.")
         if arguments.dry_run:
             print("This was a dry run: nothing was written.")
+            if arguments.fit:
+                print("It assumes typical errors. Measured ones may give a layer another format.")
     return 0
 
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from comfy_kitchen.models.blocks import Blocks, Shapes
 
+# Those that ComfyUI 0.30 loads, less mxfp8 and fp8_e5m2, which are no smaller than fp8 and lose no less.
+MIXED_FORMATS = ("int8", "fp8", "nvfp4", "w4a4")
 # Where an all-in-one checkpoint keeps the diffusion model.
 _MODEL_PREFIXES = ("model.diffusion_model.", "model.model.", "net.")
 _STRAY_KEYS = 5

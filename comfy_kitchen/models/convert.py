@@ -1,11 +1,11 @@
-"""From a float checkpoint to a quantized one, with one layer in memory at a time."""
+"""From a checkpoint to a quantized one, with one layer in memory at a time."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,28 +14,22 @@ from torch import Tensor
 
 from comfy_kitchen.models import comfyui, stored
 from comfy_kitchen.models.blocks import Shapes
-from comfy_kitchen.models.choice import MIN_SIZE, Choice, Patterns
-from comfy_kitchen.models.formats import quantize_weight
+from comfy_kitchen.models.budget import Option, allot, parse_size, size_text
+from comfy_kitchen.models.choice import MIN_SIZE, Choice, LayerFormats, Patterns
+from comfy_kitchen.models.dequantized import Dequantized
+from comfy_kitchen.models.formats import outline
+from comfy_kitchen.models.gguf_file import open_checkpoint
 from comfy_kitchen.models.header import DTYPES, PRIVATE_PREFIX, CheckpointError
-from comfy_kitchen.models.layers import LayerReport, quantize_layer, stored_bytes
-from comfy_kitchen.models.reader import Checkpoint, PathLike
+from comfy_kitchen.models.layers import LayerReport, quantize_layer, typical_error
+from comfy_kitchen.models.reader import PathLike
 from comfy_kitchen.models.writer import Writer, checked_target, header_bytes, header_room, writing
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.tensor import QuantizedTensor
+from comfy_kitchen.tensor.registration import RegisteredFormat
 
 Progress = Callable[[int, int], None]
 
-# How ComfyUI, GPTQ, AWQ, bitsandbytes and compressed-tensors mark their layers.
-_QUANTIZED_KEYS = {
-    stored.CONFIG,
-    "scaled_fp8",
-    "scale_weight",
-    "weight_scale",
-    "weight_scale_inv",
-    "qweight",
-    "quant_map",
-    "SCB",
-}
+_HAS_ROOM = "the size to fit has room for it"
 _HOW_TO_INCLUDE = " Layers that are left out by default can be named with --include (`include` in Python)."
 
 
@@ -46,18 +40,7 @@ def require_some(path: Path, reasons: Collection[str | None], advice: str = "") 
         raise CheckpointError(f"{path} has no layer to quantize. {counts or 'No tensor is named weight'}.{advice}")
 
 
-def _refuse_quantized(source: Checkpoint) -> None:
-    marks = [key for key in source.entries if key.rpartition(".")[2] in _QUANTIZED_KEYS]
-    matrices = {key: entry for key, entry in source.entries.items() if stored.is_weight(key) and len(entry.shape) == 2}
-    narrow = [key for key, entry in matrices.items() if entry.dtype.startswith(("F8", "I8", "U8"))]
-    if 2 * len(narrow) > len(matrices):
-        marks += narrow
-    if marks or stored.OLD_CONFIGS in source.metadata:
-        mark = marks[0] if marks else stored.OLD_CONFIGS
-        raise CheckpointError(f"{source.path} is already quantized, as {mark!r} shows. Start from the float model.")
-
-
-def _key_prefix(source: Checkpoint, is_one_file: bool) -> str:
+def _key_prefix(source: Dequantized, is_one_file: bool) -> str:
     """A folder or shards are for `load_model`, since ComfyUI opens neither."""
     kind = comfyui.kind_without_scales({key: entry.shape for key, entry in source.entries.items()})
     if kind and (is_one_file or not kind.is_refused_if_unknown):
@@ -70,85 +53,218 @@ def _key_prefix(source: Checkpoint, is_one_file: bool) -> str:
     return PRIVATE_PREFIX if kind else ""
 
 
-class Conversion:
-    """What `quantize_checkpoint` will do, decided from the source's header."""
+def _size(parts: Mapping[str, Tensor]) -> int:
+    return sum(part.nbytes for part in parts.values())
 
-    def __init__(self, source: PathLike, make_choice: Callable[[Shapes], Choice], fp8_inputs: bool) -> None:
-        self.source = Checkpoint(source)
+
+def _weight_size(key: str, parts: Mapping[str, Tensor]) -> int:
+    """The codes and their scales, without the layer's other tensors."""
+    return sum(part.nbytes for name, part in parts.items() if name.startswith(key))
+
+
+class Conversion:
+    """What `quantize_checkpoint` will do, decided from the source's header and, for a size to fit, from its errors."""
+
+    def __init__(
+        self,
+        source: PathLike,
+        make_choice: Callable[[Shapes], Choice],
+        fp8_inputs: bool,
+        fit: int | float | str | None = None,
+    ) -> None:
+        self._fit, self._fp8_inputs = None if fit is None else parse_size(fit), fp8_inputs
+        file = open_checkpoint(source)
+        self.bytes_before = sum(entry.size for entry in file.entries.values())
+        self.source = Dequantized(file)
         self._entries = entries = self.source.entries
         layers = {key: stored.layer_of(key) for key in entries if stored.is_weight(key)}
         self._choice = make_choice({layer: entries[key].shape for key, layer in layers.items()})
-        _refuse_quantized(self.source)
         self.key_prefix = _key_prefix(self.source, self.source.files == [Path(os.path.expanduser(source))])
-        self._full_precision = self._choice.target.format.clips_inputs and not fp8_inputs
         self._reasons = {
             key: self._choice.reason_to_keep(layer, DTYPES.get(entries[key].dtype)) for key, layer in layers.items()
         }
         require_some(self.source.path, self._reasons.values(), _HOW_TO_INCLUDE)
-        self._chosen = {key for key, reason in self._reasons.items() if reason is None}
-        self._room = sum(
-            stored.layer_room(self.key_prefix + key, self._choice.target.layout)
-            if key in self._chosen
-            else header_room(self.key_prefix + key, entry.shape, entry.dtype)
+        self._targets = {key: self._choice.targets_of(layers[key]) for key in layers if not self._reasons[key]}
+        # An FP8 text encoder beside the model would double in float.
+        prefix = comfyui.model_prefix(layers.values())
+        self._staying = {
+            key: self.source.unchanged(key, self.key_prefix + key, is_outline=True)
+            for key in entries
+            if key not in self._targets and self.source.can_stay(key) and comfyui.is_companion(key, prefix)
+        }
+        self._room = sum(map(self._header_room, entries))
+        # All but the chosen layers.
+        self._fixed = header_bytes(self._room, self.source.metadata) + sum(
+            _size(self._staying[key]) if key in self._staying else entry.size
             for key, entry in entries.items()
+            if key not in self._targets
         )
-        self.bytes_before = sum(entry.size for entry in entries.values())
         self._inputs = [self.source.path, *self.source.files]
+        self._options = {key: self._options_of(key) for key in self._targets}
+        if self._fit is not None:
+            self._require_fit(self._fit, self._options, "")
+
+    def _header_room(self, key: str) -> int:
+        name, entry = self.key_prefix + key, self._entries[key]
+        if key in self._staying:
+            return sum(header_room(part_key, part.shape) for part_key, part in self._staying[key].items())
+        if key not in self._targets:
+            return header_room(name, entry.shape, entry.dtype)
+        input_scale = header_room(f"{name}.{stored.INPUT_SCALE}", entry.shape) if key in self.source.origins else 0
+        return input_scale + max(stored.layer_room(name, target.layout) for target in self._targets[key])
+
+    def _outline(self, key: str, target: RegisteredFormat) -> dict[str, Tensor]:
+        if self.source.has_format(key, target.format):
+            return self.source.recoded(key, self.key_prefix + key, self._fp8_inputs, is_outline=True)
+        return self._stored(key, outline(self._entries[key].shape, self.source.placeholder(key).dtype, target), target)
+
+    def _options_of(self, key: str) -> list[Option]:
+        """Their errors are not known yet. Float is one where there is a size to fit, and no pattern gives a format."""
+        options = [Option(target, _size(self._outline(key, target))) for target in self._targets[key]]
+        is_free = self._fit is not None and not self._choice.rule_for(stored.layer_of(key))
+        return [*options, Option(None, self._entries[key].size)] if is_free else options
+
+    def _require_fit(self, fit: int, options: Mapping[str, list[Option]], cause: str) -> None:
+        least = self._fixed + sum(min(option.size for option in found) for found in options.values())
+        if least > fit:
+            names = sorted({target.format.short_name for found in self._targets.values() for target in found})
+            raise ValueError(
+                f"fit: {self.source.path} cannot fit into {fit:,} bytes{cause}. With {', '.join(names)} it takes at "
+                f"least {size_text(least)}, of which {size_text(self._fixed)} are not among the chosen layers."
+            )
+        largest = [found[-1] for found in self._options.values()]
+        whole = self._fixed + sum(option.size for option in largest)
+        if whole <= fit and not self.source.origins and not any(option.target for option in largest):
+            raise ValueError(f"fit: {self.source.path} fits as it is, with {size_text(self.bytes_before)}")
+
+    def _plan(self, rate: Callable[[str], list[Option]]) -> dict[str, Option]:
+        """`rate` gives a layer's options with their errors."""
+        if self._fit is None:
+            return {key: option for key, (option,) in self._options.items()}
+        options = {key: rate(key) for key in self._options}
+        self._require_fit(self._fit, options, " without the layers that have NaN or would lose too much")
+        return allot(options, self._fit - self._fixed)
+
+    def _is_exact(self, key: str, option: Option) -> bool:
+        return option.target is None or self.source.has_format(key, option.target.format)
+
+    def _estimated(self, key: str) -> list[Option]:
+        return [
+            option._replace(error=typical_error(option.target.format.name))
+            if option.target and not self._is_exact(key, option)
+            else option
+            for option in self._options[key]
+        ]
+
+    def _measured(self, key: str, buffer: Tensor, device: torch.device) -> list[Option]:
+        weight, options = self.source.tensor(key, buffer, device), []
+        for option in self._options[key]:
+            if self._is_exact(key, option):
+                options.append(option)
+                continue
+            report = quantize_layer(stored.layer_of(key), weight, self._choice, device, option.target)[1]
+            if report.skipped:
+                self._reasons[key] = report.skipped
+            else:
+                options.append(option._replace(error=report.error or 0.0))
+        if any(option.target for option in options):
+            self._reasons[key] = None
+        return options or [Option(None, self._entries[key].size)]
 
     def preview(self, target: PathLike) -> tuple[list[LayerReport], int]:
-        """The reports without their errors, and the size of the file."""
+        """The reports without their errors, and the size of the file. A size is fitted with typical errors."""
         checked_target(target, True, self._inputs)
-        reports, size = [], header_bytes(self._room, self.source.metadata) + self.bytes_before
+        plan, reports = self._plan(self._estimated), []
         for key in self._reasons:
-            report = self._kept(key)
-            if key in self._chosen:
-                quantized = quantize_weight(self.source.placeholder(key), self._choice.target)
-                report = dataclasses.replace(report, bytes_after=stored_bytes(quantized))
-                size += sum(part.nbytes for part in self._stored(key, quantized).values()) - report.bytes_before
-            reports.append(report)
-        return reports, size
+            chosen = plan[key].target if key in plan else None
+            reports.append(self._report(key, chosen, self._outline(key, chosen)) if chosen else self._kept(key))
+        return reports, self._fixed + sum(option.size for option in plan.values())
 
     def write(
         self, target: PathLike, device: torch.device, overwrite: bool, progress: Progress | None
     ) -> list[LayerReport]:
         # One for all layers: a new one for each would leave holes in the heap, which the system never gets back.
-        buffer = torch.empty(max(self._entries[key].size for key in self._chosen), dtype=torch.uint8, device="cpu")
-        reports, done = {}, 0
+        buffer = torch.empty(max(map(self.source.room_bytes, self._targets)), dtype=torch.uint8, device="cpu")
+        passes = [*self._entries, *(self._targets if self._fit else ())]
+        reports, done, whole = {}, 0, sum(map(self._size_before, passes))
+
+        def advance(key: str) -> None:
+            nonlocal done
+            done += self._size_before(key)
+            if progress:
+                progress(done, whole)
+
+        def measure(key: str) -> list[Option]:
+            options = self._measured(key, buffer, device)
+            advance(key)
+            return options
+
         with writing(target, self._room, self.source.metadata, overwrite, self._inputs) as writer:
-            for key, entry in self._entries.items():
-                if key in self._chosen:
-                    reports[key] = self._add_quantized(writer, key, self.source.tensor(key, buffer), device)
+            plan = self._plan(measure)
+            for key in self._entries:
+                if key in plan and (chosen := plan[key].target):
+                    reports[key] = self._add_quantized(writer, key, chosen, buffer, device)
                 elif key in self._reasons:
                     reports[key] = self._kept(key)
                 if key not in reports or reports[key].skipped:
-                    chunks = self.source.chunks(key)
-                    writer.add_bytes(self.key_prefix + key, entry.dtype, entry.shape, entry.size, chunks)
-                done += entry.size
-                if progress:
-                    progress(done, self.bytes_before)
-            require_some(self.source.path, [report.skipped for report in reports.values()], _HOW_TO_INCLUDE)
+                    self._add_kept(writer, key)
+                advance(key)
+            if not (self._fit and self.source.origins):
+                require_some(self.source.path, [report.skipped for report in reports.values()], _HOW_TO_INCLUDE)
+            # A layer that moves from a full GPU to the CPU may just miss `max_error` there.
+            if self._fit and writer.size() > self._fit:
+                raise ValueError(f"fit: the file came to {writer.size():,} bytes, and was not written")
         return list(reports.values())
 
+    def _size_before(self, key: str) -> int:
+        return (self.source.origins.get(key) or self._entries[key]).size
+
+    def _report(self, key: str, target: RegisteredFormat | None, parts: Mapping[str, Tensor] | None) -> LayerReport:
+        entry, origin = self._entries[key], self.source.origins.get(key)
+        after = _weight_size(self.key_prefix + key, parts) if parts else entry.size
+        formats = {"format": target.format.name if target else None, "source_format": origin.format if origin else None}
+        return LayerReport(stored.layer_of(key), entry.shape, self._size_before(key), after, None, None, **formats)
+
     def _kept(self, key: str) -> LayerReport:
-        entry = self._entries[key]
-        return LayerReport(stored.layer_of(key), entry.shape, entry.size, entry.size, skipped=self._reasons[key])
+        report = self._report(key, None, self._staying.get(key))
+        return dataclasses.replace(report, skipped=self._reasons[key] or _HAS_ROOM)
 
-    def _stored(self, key: str, weight: QuantizedTensor) -> dict[str, Tensor]:
-        return stored.to_stored(self.key_prefix + key, weight, full_precision=self._full_precision)
+    def _stored(self, key: str, weight: QuantizedTensor, target: RegisteredFormat) -> dict[str, Tensor]:
+        full_precision = target.format.clips_inputs and not self._fp8_inputs
+        return stored.to_stored(self.key_prefix + key, weight, full_precision=full_precision)
 
-    def _add_quantized(self, writer: Writer, key: str, weight: Tensor, device: torch.device) -> LayerReport:
-        quantized, report = quantize_layer(stored.layer_of(key), weight, self._choice, device)
-        if quantized is not None:
-            for name, part in self._stored(key, quantized).items():
-                writer.add(name, part)
-        return report
+    def _add_kept(self, writer: Writer, key: str) -> None:
+        name, entry = self.key_prefix + key, self._entries[key]
+        if key in self._staying:
+            for part_key, part in self.source.unchanged(key, name).items():
+                writer.add(part_key, part)
+        else:
+            writer.add_bytes(name, entry.dtype, entry.shape, entry.size, self.source.chunks(key))
+
+    def _add_quantized(
+        self, writer: Writer, key: str, target: RegisteredFormat, buffer: Tensor, device: torch.device
+    ) -> LayerReport:
+        error: float | None = 0.0
+        if self.source.has_format(key, target.format):
+            parts = self.source.recoded(key, self.key_prefix + key, self._fp8_inputs)
+        else:
+            weight = self.source.tensor(key, buffer, device)
+            quantized, report = quantize_layer(stored.layer_of(key), weight, self._choice, device, target)
+            if quantized is None:
+                return dataclasses.replace(self._kept(key), error=report.error, skipped=report.skipped)
+            parts, error = self._stored(key, quantized, target), report.error
+        for name, part in parts.items():
+            writer.add(name, part)
+        return dataclasses.replace(self._report(key, target, parts), error=error)
 
 
 def quantize_checkpoint(
     source: PathLike,
     target: PathLike,
-    format: str,
+    format: str | Sequence[str] | None = None,
     *,
+    fit: int | float | str | None = None,
+    layer_formats: LayerFormats = None,
     include: Patterns = None,
     exclude: Patterns = None,
     max_error: float | None = None,
@@ -162,9 +278,14 @@ def quantize_checkpoint(
     """Writes a checkpoint with the linear weights of its blocks quantized. Other tensors and the metadata are copied.
 
     Args:
-        source: A safetensors file, an index of shards, or a folder with one of those.
+        source: A safetensors file, an index of shards, a folder with one of those, or a GGUF file.
+            Layers that are quantized there are decoded first.
         target: The one safetensors file to write.
-        format: A format of a registered layout, such as "int8", by either of its names.
+        format: A format of a registered layout, such as "int8", by either of its names. With `fit`, those to choose
+            among: by default int8, fp8, nvfp4 and w4a4, which ComfyUI loads.
+        fit: The largest size of the file, in bytes or as text such as "12GB". Each layer's error is measured in each
+            format, and the bytes go where they remove the most of it.
+        layer_formats: Other formats for the chosen layers that match a pattern, as in {"mlp": "nvfp4"}. The last wins.
         include: Patterns such as "blocks.*.mlp". Only these layers are quantized, in blocks or not.
         exclude: Patterns of layers that stay as they are. This outranks `include`.
         max_error: A layer stays as it is if its weight would lose more than this share of its norm.
@@ -173,13 +294,23 @@ def quantize_checkpoint(
         overwrite: Whether `target` may be replaced.
         fp8_inputs: Lets ComfyUI cast the inputs of FP8 layers to FP8 unscaled: faster, but wrong for large ones.
         dry_run: Reads only the header, writes nothing and measures no errors.
-        progress: Is called after each tensor with the bytes that are done, and those of the whole.
+        progress: Is called after each tensor with the bytes that are done, and those of the whole. `fit`
+            reads the chosen layers twice.
 
     Returns:
         A report for each tensor named `weight`.
     """
-    choice = partial(Choice, format=format, include=include, exclude=exclude, max_error=max_error, min_size=min_size)
-    device, conversion = work_device(device), Conversion(source, choice, fp8_inputs)
+    choice = partial(
+        Choice,
+        format=format,
+        include=include,
+        exclude=exclude,
+        max_error=max_error,
+        min_size=min_size,
+        layer_formats=layer_formats,
+        is_mixed=fit is not None,
+    )
+    device, conversion = work_device(device), Conversion(source, choice, fp8_inputs, fit)
     return conversion.preview(target)[0] if dry_run else conversion.write(target, device, overwrite, progress)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+
+import torch
 from torch import Tensor
 
 from comfy_kitchen.tensor import Format, QuantizedTensor
@@ -44,3 +47,14 @@ def quantize_weight(weight: Tensor, target: RegisteredFormat) -> QuantizedTensor
         options |= {"convrot_groupsize": size} if size else {"convrot": False}
     qdata, params = target.layout.quantize(weight, **options)
     return QuantizedTensor(qdata, target.layout_name, params)
+
+
+def outline(shape: tuple[int, ...], dtype: torch.dtype, target: RegisteredFormat) -> QuantizedTensor:
+    """What `quantize_weight` gives, on the meta device."""
+    return _outline(shape, dtype, target.format.name, target.layout)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outline(shape: tuple[int, ...], dtype: torch.dtype, name: str, layout: type) -> QuantizedTensor:
+    """A model has few shapes, and each takes milliseconds. `layout` keeps apart the classes that had this name."""
+    return quantize_weight(torch.empty(shape, dtype=dtype, device="meta"), registered_formats()[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import cast
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.models.choice import Choice
-from comfy_kitchen.models.formats import quantize_weight
+from comfy_kitchen.models.formats import find_format, quantize_weight
 from comfy_kitchen.ops.common.chunking import matrix_chunks
 from comfy_kitchen.tensor import QuantizedTensor
+from comfy_kitchen.tensor.registration import RegisteredFormat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +25,11 @@ class LayerReport:
         name: The layer's name, without `.weight`.
         shape: That of its weight.
         bytes_before: The size of the weight.
-        bytes_after: That of its codes and scales, or `bytes_before` if it was skipped.
+        bytes_after: That of its codes and scales, or of the weight as it is kept if it was skipped.
         error: The norm of what the weight loses over its own norm, also where that was too much.
         skipped: Why it stays as it was, or None if it was quantized.
+        format: The name in the file of the format that it got, or None if it was skipped.
+        source_format: How a checkpoint had it quantized already. `error` then comes on top of what it had lost there.
     """
 
     name: str
@@ -34,6 +38,8 @@ class LayerReport:
     bytes_after: int
     error: float | None = None
     skipped: str | None = None
+    format: str | None = None
+    source_format: str | None = None
 
 
 def stored_bytes(weight: QuantizedTensor) -> int:
@@ -50,27 +56,37 @@ def _relative_error(quantized: QuantizedTensor, weight: Tensor) -> float:
     return 0.0 if size == 0 else math.sqrt(lost / whole)
 
 
-def _attempt(weight: Tensor, choice: Choice) -> tuple[QuantizedTensor | None, float | None]:
+def _attempt(weight: Tensor, target: RegisteredFormat) -> tuple[QuantizedTensor | None, float | None]:
     if not torch.stack(weight.aminmax()).isfinite().all():
         return None, None
-    quantized = quantize_weight(weight, choice.target)
+    quantized = quantize_weight(weight, target)
     return quantized, _relative_error(quantized, weight)
+
+
+@functools.cache
+def typical_error(format: str) -> float:
+    """That of normally distributed weights."""
+    target, generator = find_format(format), torch.Generator().manual_seed(0)
+    shape = [math.lcm(multiple, 256) for multiple in target.format.multiples]
+    weight = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return _relative_error(quantize_weight(weight, target), weight)
 
 
 @torch.no_grad()
 def quantize_layer(
-    name: str, weight: Tensor, choice: Choice, device: torch.device
+    name: str, weight: Tensor, choice: Choice, device: torch.device, target: RegisteredFormat | None = None
 ) -> tuple[QuantizedTensor | None, LayerReport]:
     """Works on `device`, or on the CPU if that is full. The result is where the weight is, or None."""
+    target = target or choice.rule_for(name) or choice.target
     try:
-        outcome = _attempt(weight.to(device), choice)
+        outcome = _attempt(weight.to(device), target)
     except torch.OutOfMemoryError:
         outcome = None
-    quantized, error = outcome or _attempt(weight.cpu(), choice)
+    quantized, error = outcome or _attempt(weight.cpu(), target)
     report = LayerReport(name, tuple(weight.shape), weight.nbytes, weight.nbytes, error)
     if quantized is None or error is None or not math.isfinite(error):
         return None, dataclasses.replace(report, error=None, skipped="it has NaN or infinity")
     if choice.max_error is not None and error > choice.max_error:
         return None, dataclasses.replace(report, skipped=f"it would lose more than {100 * choice.max_error:g}%")
-    size = stored_bytes(quantized)
-    return cast(QuantizedTensor, quantized.to(weight.device)), dataclasses.replace(report, bytes_after=size)
+    report = dataclasses.replace(report, bytes_after=stored_bytes(quantized), format=target.format.name)
+    return cast(QuantizedTensor, quantized.to(weight.device)), report

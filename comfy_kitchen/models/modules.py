@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from comfy_kitchen.models import stored
-from comfy_kitchen.models.choice import MIN_SIZE, Choice, Patterns
+from comfy_kitchen.models.choice import MIN_SIZE, Choice, LayerFormats, Patterns
 from comfy_kitchen.models.layers import LayerReport, quantize_layer
 from comfy_kitchen.models.state import own_parameters
 from comfy_kitchen.runtime import devices
@@ -46,6 +46,7 @@ def quantize_model(
     *,
     include: Patterns = None,
     exclude: Patterns = None,
+    layer_formats: LayerFormats = None,
     max_error: float | None = None,
     min_size: int = MIN_SIZE,
     device: torch.device | str | None = None,
@@ -57,6 +58,7 @@ def quantize_model(
         format: A format of a registered layout, such as "int8", by either of its names.
         include: Patterns such as "blocks.*.mlp". Only these layers are quantized, in blocks or not.
         exclude: Patterns of layers that stay as they are. This outranks `include`.
+        layer_formats: Other formats for the chosen layers that match a pattern, as in {"mlp": "nvfp4"}. The last wins.
         max_error: A layer stays as it is if its weight would lose more than this share of its norm.
         min_size: A layer stays as it is if N or K is less.
         device: Where to work. By default where each weight is.
@@ -68,7 +70,8 @@ def quantize_model(
     device = devices.usable(device)
     layers = {name: layer for name, layer in module.named_modules() if _has_weight(layer)}
     shapes = {name: _shape_of(layer) for name, layer in layers.items()}
-    choice, reports = Choice(shapes, format, include, exclude, max_error, min_size, are_linear=True), []
+    choice = Choice(shapes, format, include, exclude, max_error, min_size, are_linear=True, layer_formats=layer_formats)
+    reports = []
     owners = Counter(id(tensor) for layer in module.modules() for tensor in own_parameters(layer).values())
     for name, layer in layers.items():
         if (weight := own_parameters(layer).get(stored.WEIGHT)) is None:

@@ -132,12 +132,12 @@ class Checkpoint:
         if all(name.startswith(PRIVATE_PREFIX) for name in self.entries):
             self.entries = {name.removeprefix(PRIVATE_PREFIX): entry for name, entry in self.entries.items()}
 
-    def chunks(self, name: str) -> Iterator[bytes]:
+    def chunks(self, name: str, step: int = CHUNK_BYTES) -> Iterator[bytes]:
         entry = self.entries[name]
         with entry.path.open("rb") as file:
             file.seek(entry.start)
-            for done in range(0, entry.size, CHUNK_BYTES):
-                if len(chunk := file.read(wanted := min(CHUNK_BYTES, entry.size - done))) < wanted:
+            for done in range(0, entry.size, step):
+                if len(chunk := file.read(wanted := min(step, entry.size - done))) < wanted:
                     raise _shortened(entry)
                 yield chunk
 

@@ -37,12 +37,24 @@ def _same_bytes(first: Tensor, second: Tensor) -> bool:
     return alike and torch.equal(*(tensor.reshape(-1).view(torch.uint8) for tensor in (first, second)))
 
 
+def refuse_nunchaku(file: Checkpoint, prefix: str = "") -> None:
+    for name in file.entries:
+        layer, _, last = name.rpartition(".")
+        if last == "wscales" and name.startswith(prefix) and stored.key_in(layer, "qweight") in file.entries:
+            raise CheckpointError(
+                f"{file.path} is a file of Nunchaku, as {name!r} shows. Its codes and scales are in the order of "
+                "Nunchaku's own kernels, which is not ComfyUI's format svdquant_w4a4. "
+                "Run it with Nunchaku, or start from the float model."
+            )
+
+
 class Source:
-    def __init__(self, path: PathLike, prefix: str) -> None:
-        self._file, self._prefix = Checkpoint(path), prefix
+    def __init__(self, path: PathLike | Checkpoint, prefix: str) -> None:
+        self._file, self._prefix = path if isinstance(path, Checkpoint) else Checkpoint(path), prefix
+        refuse_nunchaku(self._file, prefix)
         self.path, self.metadata = self._file.path, self._file.metadata
         # The file's own name for each key.
-        self._names = {self._key(name): name for name in self._file.entries if name.startswith(prefix)}
+        self.names = {self._key(name): name for name in self._file.entries if name.startswith(prefix)}
         try:
             self.configs = self._read_configs()
         except CheckpointError:
@@ -50,11 +62,11 @@ class Source:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{self.path} has a damaged description of a quantized layer: {error}") from None
         # The scales of weights that a scaled_fp8 file has in 16 or 32 bits.
-        self._factors: dict[str, str] = {}
+        self.factors: dict[str, str] = {}
         self._read_scaled_fp8()
-        self.keys = set(self._names)
+        self.keys = set(self.names)
         self._parts: dict[str, dict[str, str]] = defaultdict(dict)
-        for key in self._names:
+        for key in self.names:
             layer, _, name = key.rpartition(".")
             if layer in self.configs and name.startswith(f"{stored.WEIGHT}_"):
                 self._parts[layer][name.removeprefix(f"{stored.WEIGHT}_")] = key
@@ -75,7 +87,7 @@ class Source:
                 configs[stored.layer_of(self._key(name))] = (
                     {"format": config} if isinstance(config, str) else {**config}
                 )
-        for key, name in self._names.items():
+        for key, name in self.names.items():
             layer, _, last = key.rpartition(".")
             if last == stored.CONFIG:
                 if self._file.entries[name].size > _MAX_CONFIG_BYTES:
@@ -89,24 +101,24 @@ class Source:
     def _read_scaled_fp8(self) -> None:
         entries = self._file.entries
         roots = {stored.layer_of(name): name for name in entries if name.rpartition(".")[2] == _SCALED_FP8}
-        for key, name in list(self._names.items()) if roots else ():
+        for key, name in list(self.names.items()) if roots else ():
             layer, _, last = key.rpartition(".")
             weight, root = stored.key_in(layer, stored.WEIGHT), stored.layer_of(name)
             if last == _SCALED_FP8:
-                del self._names[key]
-            if last not in _OLD_SCALES or weight not in self._names:
+                del self.names[key]
+            if last not in _OLD_SCALES or weight not in self.names:
                 continue
             while root and root not in roots:
                 root = stored.layer_of(root)
             if root not in roots:
                 continue
-            del self._names[key]
-            dtype = entries[self._names[weight]].dtype
+            del self.names[key]
+            dtype = entries[self.names[weight]].dtype
             if dtype in ("F16", "BF16", "F32"):
                 if last == "scale_weight":
-                    self._factors[weight] = name
+                    self.factors[weight] = name
                 continue
-            self._names[stored.key_in(layer, _OLD_SCALES[last])] = name
+            self.names[stored.key_in(layer, _OLD_SCALES[last])] = name
             if last == "scale_weight":
                 # A marker of two elements asks for float inputs.
                 flag, marker = entries[roots[root]].shape == (2,), entries[roots[root]].dtype
@@ -120,30 +132,38 @@ class Source:
     def is_full_precision(self, key: str) -> bool:
         return self.is_quantized(key) and bool(self.configs[stored.layer_of(key)].get(stored.FULL_PRECISION))
 
+    def bytes_beside(self, key: str) -> int:
+        """Those of a quantized weight's scales."""
+        return sum(self._file.entries[self.names[part]].size for part in self._parts[stored.layer_of(key)].values())
+
     def placeholder(self, key: str) -> Tensor:
-        return self._file.placeholder(self._names[key])
+        return self._file.placeholder(self.names[key])
 
     def tensor(self, key: str) -> Tensor:
         """As it is stored."""
-        return self._file.tensor(self._names[key])
+        return self._file.tensor(self.names[key])
 
     def _build(self, key: str, like: Tensor, read: Callable[[str], Tensor]) -> Tensor:
-        values, layer = read(self._names[key]), stored.layer_of(key)
-        if key in self._factors:
-            return values.float() * read(self._factors[key]).float().reshape(())
+        values, layer = read(self.names[key]), stored.layer_of(key)
+        if key in self.factors:
+            return values.float() * read(self.factors[key]).float().reshape(())
         if not self.is_quantized(key):
             return values
-        parts = {name: read(self._names[part]) for name, part in self._parts[layer].items()}
+        parts = {name: read(self.names[part]) for name, part in self._parts[layer].items()}
         return stored.from_stored(self.configs[layer], values, parts, like)
 
     def read(self, key: str, like: Tensor, room: Tensor | None = None) -> Tensor:
         """`room` is bytes on the CPU to read its values or codes into, in place of new ones."""
-        return self._build(key, like, lambda name: self._file.tensor(name, room if name == self._names[key] else None))
+        return self._build(key, like, lambda name: self._file.tensor(name, room if name == self.names[key] else None))
+
+    def outline(self, key: str, like: Tensor) -> Tensor:
+        """What `read` would give, without its values."""
+        return self._build(key, like, self._file.placeholder)
 
     def fitted(self, key: str, like: Tensor) -> Tensor:
-        """What `read` would give, without its values. Raises if that cannot take the place of `like`."""
+        """The outline. Raises if that cannot take the place of `like`."""
         try:
-            found = dequantized = self._build(key, like, self._file.placeholder)
+            found = dequantized = self.outline(key, like)
             wanted = tuple(like.shape)
             if isinstance(found, QuantizedTensor):
                 wanted, dequantized = (
@@ -177,7 +197,7 @@ class Source:
         """A tensor means something else without its scales, so those cannot be left out as other keys can."""
         layers = {stored.layer_of(key) for key in wanted if stored.is_weight(key)}
         fp8 = {key for key in wanted if key in self.keys and not self.is_quantized(key)}
-        fp8 = {key for key in fp8 if _is_fp8(self._file.entries[self._names[key]].dtype)}
+        fp8 = {key for key in fp8 if _is_fp8(self._file.entries[self.names[key]].dtype)}
         fp8_owners = fp8 | {stored.layer_of(key) for key in fp8 if stored.is_weight(key)}
         for key in unused:
             known, (layer, _, name) = _QUANTIZER_KEY.search(key), key.rpartition(".")

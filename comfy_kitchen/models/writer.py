@@ -77,6 +77,10 @@ class Writer:
         memory = tensor.detach().cpu().resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
         self.add_bytes(name, _CODES[tensor.dtype], tuple(tensor.shape), len(memory), [memory.numpy().data])
 
+    def size(self) -> int:
+        """Of the file, with all that was added so far."""
+        return self._file.tell() + self._spare.tell()
+
     def finish(self) -> None:
         for name, dtype, shape, size, start in sorted(self._waiting, key=lambda item: -math.gcd(item[3], _ALIGNMENT)):
             self._spare.seek(start)

@@ -255,7 +255,7 @@ BAD_FILES = {
     "does not start where": lambda good: with_header({"a": ENTRY, "b": ENTRY}, bytes(4)),
     "No tensor is named weight": lambda good: with_header({"a": ENTRY}, bytes(4)),
     "already quantized, as 'a.qweight'": lambda good: with_header({"a.qweight": ENTRY}, bytes(4)),
-    "already quantized, as 'a.weight'": lambda good: save({"a.weight": torch.ones(128, 128).to(torch.float8_e5m2)}),
+    "already quantized, as 'a.weight'": lambda good: save({"a.weight": torch.ones(128, 128).char()}),
 }
 
 
@@ -298,7 +298,6 @@ def test_a_file_is_replaced_only_on_request(tensors, run, tmp_path, monkeypatch,
         ck.quantize_checkpoint("in.safetensors", target, "fp8", progress=lambda *_: target.write_text("mine"))
     assert ("Pass --force" in run()[1]["error"], target.read_text()) == (True, "mine")
     assert (run("--force")[0], run(target="new.safetensors")[0]) == (0, 0)
-    assert "already quantized" in run(source="out.safetensors", target="twice.safetensors")[1]["error"]
     assert sorted(os.listdir()) == ["in.safetensors", "new.safetensors", "out.safetensors"]
 
 
@@ -359,10 +358,10 @@ def test_memory_does_not_grow_with_the_file(python, tmp_path):
 
 
 def test_a_full_gpu_leaves_the_layer_to_the_cpu(tensors, monkeypatch):
-    def attempt(weight, choice, real=layers._attempt):
+    def attempt(weight, target, real=layers._attempt):
         if weight.is_meta:
             raise torch.OutOfMemoryError
-        return real(weight, choice)
+        return real(weight, target)
 
     monkeypatch.setattr(layers, "_attempt", attempt)
     reports = ck.quantize_checkpoint("in.safetensors", "out.safetensors", "int8", device="meta")

@@ -12,6 +12,7 @@ from comfy_kitchen.models import comfyui
 from comfy_kitchen.models.header import CheckpointError
 from comfy_kitchen.models.quantizing_reader import QuantizingReader
 from comfy_kitchen.models.reader import Checkpoint
+from comfy_kitchen.models.source import refuse_nunchaku
 from comfy_kitchen.tensor.registration import registered_formats
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def _model_prefix(path: str) -> str:
     from comfy import model_detection
 
     file = Checkpoint(path)
+    refuse_nunchaku(file)
     prefix = str(model_detection.unet_prefix_from_state_dict(file.entries))
     prefix = prefix if any(key.startswith(prefix) for key in file.entries) else ""
     shapes = {key: entry.shape for key, entry in file.entries.items() if key.startswith(prefix)}
@@ -123,7 +125,7 @@ def load_quantized(path: str, format: str, exclude: str = "", *, disable_dynamic
 
 class KitchenQuantizedLoader:
     DESCRIPTION = (
-        "Loads a float or FP8 diffusion model and quantizes the linear layers of its blocks on the way, "
+        "Loads a float or quantized diffusion model and quantizes the linear layers of its blocks on the way, "
         "a layer at a time. The file is not changed."
     )
     CATEGORY = "model/loaders"
@@ -134,7 +136,7 @@ class KitchenQuantizedLoader:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
         file = (
-            "A safetensors file in models/diffusion_models, in float or FP8. "
+            "A safetensors file in models/diffusion_models, in float, FP8 or another of ComfyUI's formats. "
             "Names that start with checkpoints/ are all-in-one files, of which only the diffusion model is loaded."
         )
         format = (

@@ -54,6 +54,24 @@ def test_a_converted_model_samples_like_the_float_one(original, tmp_path, format
     assert error(got_adapted, adapted) < min(2 * LIMITS[format], error(got_plain, adapted))
 
 
+def test_a_size_is_fitted_with_formats_that_comfyui_knows():
+    assert set(comfyui.MIXED_FORMATS) <= LIMITS.keys()
+
+
+def test_a_mixed_file_samples_like_the_float_one_also_when_it_is_converted_again(original, tmp_path):
+    family, source, _, (plain, _) = original
+    mixed, again = tmp_path / "mixed.safetensors", tmp_path / "again.safetensors"
+    planned = ck.quantize_checkpoint(source, mixed, "int8", dry_run=True)
+    size = os.path.getsize(source) - sum(layer.bytes_before * 5 // 8 for layer in planned if layer.format)
+    rules = {next(layer.name for layer in planned if layer.format): "fp8"}
+    reports = ck.quantize_checkpoint(source, mixed, fit=size, layer_formats=rules)
+    assert {layer.format for layer in reports} >= {"int8_tensorwise", "float8_e4m3fn", "nvfp4"}
+    assert os.path.getsize(mixed) <= size
+    ck.quantize_checkpoint(mixed, again, "int8")
+    for path in (mixed, again):
+        assert 0 < error(sample(comfy.sd.load_diffusion_model(str(path)), family), plain) < LIMITS["nvfp4"]
+
+
 def test_an_all_in_one_checkpoint_keeps_its_other_models(tmp_path):
     others = {f"{name}.encoder.layers.0.fc.weight": noise(name, 256, 256) for name in ("vae", "text_encoders", "new")}
     weights = {f"model.diffusion_model.{key}": value for key, value in small.weights_of("wan").items()}

@@ -138,6 +138,13 @@ def test_fp8_is_not_rounded_again_and_keeps_its_calibration(weights, tmp_path, k
     assert config_of(model).get("full_precision_matrix_mult", False) == (kind == "cast")
 
 
+def test_another_format_gives_the_converters_model(source, tmp_path):
+    first, second = str(tmp_path / "nvfp4.safetensors"), str(tmp_path / "int8.safetensors")
+    ck.quantize_checkpoint(source, first, "nvfp4")
+    ck.quantize_checkpoint(first, second, "int8")
+    assert_same(state(load_quantized(first, "int8")), state(comfy.sd.load_diffusion_model(second)))
+
+
 def test_the_smoothing_of_an_input_goes_into_the_weight(weights, tmp_path):
     tensors, _, values = as_fp8(weights, "comfy_quant")
     tensors[f"{LAYER}.pre_quant_scale"] = smoothing = noise("smoothing", 256).exp()
@@ -185,7 +192,7 @@ def test_what_would_give_noise_is_refused(weights, source, tmp_path):
         ("a LoRA", small.lora_for(weights)),
         ("no diffusion model", {"blocks.0.fc.weight": noise("fc", 256, 256)}),
         ("scale_weight.*cannot be read", unmarked),
-        ("already quantized.*int8_tensorwise", int8),
+        ("Nunchaku", {"blocks.0.fc." + name: noise(name, 8, 8) for name in ("qweight", "wscales", "lora_down")}),
         ("already quantized.*torch.int8", {key: part for key, part in int8.items() if "comfy_quant" not in key}),
     ]:
         with pytest.raises(CheckpointError, match=words):
