@@ -202,7 +202,8 @@ def test_a_check_waits_until_a_capture_is_over(wrong_adaln):
 
 
 @pytest.mark.gpu
-def test_a_probe_is_true_only_if_the_kernels_run(checked_gpu, monkeypatch):
+def test_a_probe_is_true_only_if_the_kernels_run(checked_gpu, registry, monkeypatch):
+    registry.disable("triton")
     assert ck.int8_attention_is_available()
     monkeypatch.setattr(self_check, "_verdicts", {})
     monkeypatch.setattr(selection.module, "quantize_keys", lambda codes, meta, *_: (codes.zero_(), meta.zero_()))

@@ -64,7 +64,8 @@ def test_a_refused_call_leaves_the_gpu_usable(kernels):
     torch.testing.assert_close(ck.adaln(x, x, x, backend=GPU_BACKEND), ck.adaln(x, x, x, backend="eager"))
 
 
-def test_a_declined_call_falls_back_and_explain_says_why():
+def test_a_declined_call_falls_back_and_explain_says_why(registry):
+    registry.disable("triton")
     x = torch.randn(1, 1, 1, 1, 1, 1, 1, 2, 64, device="cuda")
     explanation = ck.explain(ck.adaln, x, x, x)
     assert (explanation.backend, explanation.declined[GPU_BACKEND]) == ("eager", "x: has more than 8 axes")

@@ -163,11 +163,11 @@ def test_chunks_change_nothing_but_the_order_of_float_sums(target, layer):
 @pytest.mark.parametrize("kind", cases("fp8", "nvfp4", "mxfp8"))
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_float_input_never_meets_a_whole_decoded_weight(target, kind, mode):
-    # Fewer rows would get Hopper's kernel, which decodes in registers.
-    weight, x, bias = make_weight(kind, target.device, (2040, 256)), target.randn(2, 300, 256), target.randn(2040)
+    weight, x, bias = make_weight(kind, target.device, (2040, 256)), target.randn(2, 3, 256), target.randn(2040)
     with mode(), small_scratch(2**17), pytest.MonkeyPatch.context() as patch:
         want, layout, decoded_rows = F.linear(x, weight.dequantize(), bias), weight.layout_cls, []
         decode = layout.dequantize
+        patch.setattr("comfy_kitchen.tensor.matmul.beats_dequantizing", lambda *_: False)  # Hopper's other way
         patch.setattr(
             layout, "dequantize", lambda codes, params: decoded_rows.append(len(codes)) or decode(codes, params)
         )
