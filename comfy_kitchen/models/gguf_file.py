@@ -16,7 +16,8 @@ from comfy_kitchen.models.header import DTYPES, CheckpointError, Entry, require_
 from comfy_kitchen.models.reader import Checkpoint, PathLike
 from comfy_kitchen.ops.common.chunking import CPU_BLOCK, chunks
 
-_MAGIC = b"GGUF"
+_MAGIC, _TYPE_BYTES = b"GGUF", 4
+_MAX_ARRAY = 1_000_000  # the longest are tokenizers' lists of merges
 # ComfyUI's converter reshapes a tensor whose rows are no whole blocks, or that has over four axes, and notes it here.
 _SHAPE_FIELD = "comfy.gguf.orig_shape."
 _OWN_FIELDS = ("GGUF.", "general.", "tokenizer.", "comfy.gguf.")
@@ -45,14 +46,28 @@ def _package(path: Path) -> Any:
         ) from None
 
 
+def _read_header(gguf: Any, path: Path) -> Any:
+    """This maps the file, but touches only the header."""
+
+    class Reader(gguf.GGUFReader):  # type: ignore[misc]
+        def _get_field_parts(self, offset: int, kind: int) -> Any:
+            # The package would follow a damaged length past the end of the file, until memory is full.
+            if kind == gguf.GGUFValueType.ARRAY:
+                length = int(self._get(offset + _TYPE_BYTES, np.uint64)[0])
+                if length > min(_MAX_ARRAY, len(self.data) - offset):
+                    raise ValueError(f"its header has an array of {length:,} values")
+            return super()._get_field_parts(offset, kind)
+
+    return Reader(path)
+
+
 class GGUFFile(Checkpoint):
     """The entry of a quantized tensor has ggml's name of its type, such as Q4_K. Such a tensor is read as float32."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.files, self._gguf = path, [path], _package(path)
         try:
-            # This maps the file, but touches only the header.
-            reader = self._gguf.GGUFReader(path)
+            reader = _read_header(self._gguf, path)
             fields = {name: field for name, field in reader.fields.items() if not name.startswith(_OWN_FIELDS)}
             values = {name: field.contents() for name, field in fields.items()}
         except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:

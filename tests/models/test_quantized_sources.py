@@ -1,6 +1,7 @@
 """The converter on files that are quantized already: FP8, the registered formats and GGUF."""
 
 import json
+import struct
 import sys
 
 import pytest
@@ -203,14 +204,17 @@ def test_a_bad_gguf_file_is_explained(gguf, tmp_path, monkeypatch):
     refused("llama.cpp's key names")
     write_gguf(gguf, {f"{TAKEN}.weight": weight}, {f"{TAKEN}.weight": [128, 128]})
     refused(r"the shape \[128, 128\]")
+    path, length = tmp_path / "in.gguf", struct.pack("<Qi", 2, 128)
+    path.write_bytes(path.read_bytes().replace(length, struct.pack("<Qi", 2**40, 128), 1))
+    refused("damaged.*an array of 1,099,511,627,776 values")
     write_gguf(gguf, {f"{TAKEN}.weight": ("Q8_K", blocks(gguf, "Q8_K", 128))})
     refused("Q8_K, which the gguf package cannot decode")
     write_gguf(gguf, {f"{TAKEN}.weight": weight}, endianess=gguf.GGUFEndian.BIG)
     refused("byte order")
     write_gguf(gguf, {f"{TAKEN}.weight": weight})
-    whole = (tmp_path / "in.gguf").read_bytes()
+    whole = path.read_bytes()
     for length in (*range(4, 200, 3), len(whole) - 1):
-        (tmp_path / "in.gguf").write_bytes(whole[:length])
+        path.write_bytes(whole[:length])
         refused("truncated")
     monkeypatch.setitem(sys.modules, "gguf", None)
     refused(r"comfy-kitchen\[gguf\]")
