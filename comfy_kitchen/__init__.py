@@ -29,9 +29,12 @@ from comfy_kitchen.fusion import acceleration_report as acceleration_report
 from comfy_kitchen.fusion import restore as restore
 from comfy_kitchen.models import CheckpointError as CheckpointError
 from comfy_kitchen.models import LayerReport as LayerReport
+from comfy_kitchen.models import Lora as Lora
+from comfy_kitchen.models import load_lora as load_lora
 from comfy_kitchen.models import load_model as load_model
 from comfy_kitchen.models import quantize_checkpoint as quantize_checkpoint
 from comfy_kitchen.models import quantize_model as quantize_model
+from comfy_kitchen.models import remove_loras as remove_loras
 from comfy_kitchen.models import save_model as save_model
 from comfy_kitchen.ops import *  # noqa: F403
 from comfy_kitchen.registry import registry as registry

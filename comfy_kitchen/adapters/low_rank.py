@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from comfy_kitchen.adapters.chunking import assemble, is_plain_call, weight_chunks
-from comfy_kitchen.ops.common.strides import with_zeros_after_rows
+from comfy_kitchen.ops.common.strides import as_matrix, with_zeros_after_rows
 from comfy_kitchen.ops.common.validation import Operands, require_shape
 from comfy_kitchen.ops.gemm.merge import add_terms, conversion_bytes, merge_low_rank
 
@@ -108,6 +108,18 @@ def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: T
     _check_bypass(_checked("lora_bypass", "x", x, scale, up=up, down=down), x, _lora_shape(up, down), base)
     dtype = _matmul_dtype(x)
     return _finish_bypass(_linear(_linear(x.to(dtype), down.to(dtype)), up.to(dtype)), scale, base)
+
+
+def add_low_rank(result: Tensor, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """`result + x @ (up @ down).T`, for a layer's own fresh result, which it may overwrite. The factors have its dtype.
+
+    All carried factors are applied here, so this is what a GEMM's epilogue would replace.
+    """
+    hidden = with_zeros_after_rows(as_matrix(_linear(x.to(down.dtype), down).to(up.dtype)))
+    if result.is_contiguous() and is_plain_call(result, hidden, up):
+        as_matrix(result).addmm_(hidden, up.t())
+        return result
+    return torch.addmm(as_matrix(result), hidden, up.t()).to(result.dtype).view(result.shape)
 
 
 def lora_merge(weight: Tensor, up: Tensor, down: Tensor, scale: float = 1.0) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from comfy_kitchen.adapters.carrying import is_linear
 from comfy_kitchen.fusion.capture import OVERLAP, SIDE_EFFECTS, Capture, capture, collecting_cycles
 from comfy_kitchen.fusion.cuda_graphs import NOT_OFTEN_ENOUGH, Graphs
 from comfy_kitchen.fusion.graph_pools import Pools
@@ -31,8 +32,7 @@ _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 
 
 def _count_linears(module: nn.Module) -> int:
-    """ComfyUI's quantized layers are no `nn.Linear`."""
-    return sum(hasattr(layer, "in_features") and hasattr(layer, "out_features") for layer in module.modules())
+    return sum(map(is_linear, module.modules()))
 
 
 def find_blocks(module: nn.Module, prefix: str = "", is_nested: bool = False) -> Iterator[tuple[str, nn.Module]]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from comfy_kitchen.adapters.carrying import TERMS
 from comfy_kitchen.fusion.host import Host
 from comfy_kitchen.runtime.torch_compat import MODULE_INTERNALS, has_forward_hooks, module_tables
 from comfy_kitchen.tensor import QuantizedTensor
@@ -155,7 +156,7 @@ class Description:
 
 def attribute_names(found: Sequence[str] | set[str], host: Host) -> frozenset[str]:
     """Of the names in a block's code, those by which attributes are described."""
-    return frozenset({*found, *host.watched, *host.counted} - MODULE_INTERNALS - {"forward"})
+    return frozenset({*found, TERMS, *host.watched, *host.counted} - MODULE_INTERNALS - {"forward"})
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from comfy_kitchen.adapters.carrying import owners_of
 from comfy_kitchen.models import stored
 from comfy_kitchen.models.state import own_buffers
 from comfy_kitchen.tensor import QuantizedTensor
@@ -72,7 +73,7 @@ def unsupported_reason(
 ) -> str:
     """Why `layer` could not obey, or nothing."""
     dequantizes, original = _needs_dequantizing(layer, weight, full_precision), _original_class(layer)
-    is_replaced = "forward" in vars(layer) or parametrize.is_parametrized(layer)
+    is_replaced = "forward" in vars(layer) or parametrize.is_parametrized(layer) or owners_of(layer)
     if is_replaced and (smooths or dequantizes or "_smooths_input" in vars(layer)):
         return "its forward is wrapped. Load the file before wrapping the layer"
     if not (smooths or dequantizes):

@@ -80,7 +80,7 @@ def test_the_copy_serves_comfyui_and_the_commands_after_pip_has_put_upstream_bac
     seen = fake.start(python, comfyui, site)
     assert [file for file in seen["modules"].values() if not Path(file).is_relative_to(pack.resolve())] == []
     assert seen["said"] == [f"comfy-kitchen: using {ck.__version__} from {pack.resolve()}"]
-    assert seen["nodes"] == ["KitchenAccelerate", "KitchenQuantizedLoader"]
+    assert seen["nodes"] == ["KitchenAccelerate", "KitchenLoraLoader", "KitchenQuantizedLoader"]
     assert not seen["torch_came_early"]
 
     report = json.loads(python(str(pack), "doctor", "--json", path=[site]).stdout)

@@ -18,14 +18,18 @@ def _library_is_ours() -> bool:
 NODE_CLASS_MAPPINGS: dict[str, type] = {}
 NODE_DISPLAY_NAME_MAPPINGS = {
     "KitchenAccelerate": "Kitchen Accelerate",
+    "KitchenLoraLoader": "Kitchen LoRA Loader",
     "KitchenQuantizedLoader": "Kitchen Quantized Loader",
 }
 
 if _library_is_ours():
     from comfy_kitchen.integrations.comfyui.accelerate import KitchenAccelerate
     from comfy_kitchen.integrations.comfyui.loader import KitchenQuantizedLoader
+    from comfy_kitchen.integrations.comfyui.lora import KitchenLoraLoader
 
-    NODE_CLASS_MAPPINGS |= {"KitchenAccelerate": KitchenAccelerate, "KitchenQuantizedLoader": KitchenQuantizedLoader}
+    NODE_CLASS_MAPPINGS |= {
+        node.__name__: node for node in (KitchenAccelerate, KitchenLoraLoader, KitchenQuantizedLoader)
+    }
 elif not Path(__file__).with_name("library").exists():  # otherwise prestartup_script.py has said why
     logging.warning(
         "comfy-kitchen: the nodes in %s are off, because the installed comfy_kitchen is upstream's or does not import. "

@@ -9,7 +9,7 @@ import torch
 from server import PACK, prepare, running
 from workflows import latent_of, messages, node, workflow, write_models
 
-NODES = ["KitchenAccelerate", "KitchenQuantizedLoader"]
+NODES = ["KitchenAccelerate", "KitchenLoraLoader", "KitchenQuantizedLoader"]
 EXAMPLES = sorted((PACK / "example_workflows").glob("*.json"))
 WIDGETS = ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO")
 
@@ -85,7 +85,7 @@ def assert_fits(value, kind, options):
 def test_an_example_fits_the_servers_nodes(server, path):
     example, known = json.loads(path.read_text("utf-8")), server.request("/object_info")
     nodes, ends, starts = {node["id"]: node for node in example["nodes"]}, set(), set()
-    assert set(NODES) <= {node["type"] for node in nodes.values()}
+    assert {"KitchenAccelerate", "KitchenQuantizedLoader"} <= {node["type"] for node in nodes.values()}
     for id, item in nodes.items():
         info, sockets, widgets = known[item["type"]], [], []
         for name, (kind, *options) in (info["input"]["required"] | info["input"].get("optional", {})).items():
