@@ -27,6 +27,7 @@ from comfy_kitchen.fusion import BlockReport as BlockReport
 from comfy_kitchen.fusion import accelerate as accelerate
 from comfy_kitchen.fusion import acceleration_report as acceleration_report
 from comfy_kitchen.fusion import restore as restore
+from comfy_kitchen.integrations import huggingface as _huggingface  # noqa: F401 (enters its adapters)
 from comfy_kitchen.models import CheckpointError as CheckpointError
 from comfy_kitchen.models import LayerReport as LayerReport
 from comfy_kitchen.models import Lora as Lora

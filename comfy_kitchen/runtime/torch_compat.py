@@ -144,6 +144,8 @@ tensor_data: Any = Tensor.data
 shares_storage: Callable[[Tensor, Tensor], bool] = _private(
     "_C._is_alias_of", lambda first, second: Tensor.untyped_storage(first) is Tensor.untyped_storage(second)
 )
+# How many owners a tensor has: its Python object, its views and the graphs that saved it.
+use_count: Callable[[Tensor], int] = _private("Tensor._use_count", lambda tensor: 1)
 _make_subclass = _private("Tensor._make_subclass", lambda cls, plain: plain.detach().as_subclass(cls))
 
 

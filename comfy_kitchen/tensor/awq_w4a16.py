@@ -12,7 +12,9 @@ from comfy_kitchen.ops.quant.awq import dequantize_awq_w4a16, gemv_awq_w4a16
 from comfy_kitchen.tensor.declaration import Format, StoredField
 from comfy_kitchen.tensor.layout import QuantizedLayout
 from comfy_kitchen.tensor.params import LayoutParams
+from comfy_kitchen.tensor.quantized import QuantizedTensor, require_stored_shape
 from comfy_kitchen.tensor.registration import register_layout_class
+from comfy_kitchen.tensor.stochastic import round_groups
 
 
 class TensorCoreAWQW4A16Layout(QuantizedLayout):
@@ -47,6 +49,19 @@ class TensorCoreAWQW4A16Layout(QuantizedLayout):
             tensor, **kwargs: Ignored.
         """
         raise NotImplementedError("AWQ weights come from calibration on data. Build them from a checkpoint's tensors.")
+
+    @classmethod
+    def _requantize(cls, qtensor: QuantizedTensor, values: Tensor, options: dict[str, Any]) -> tuple[Tensor, Params]:
+        """Each group's levels span its values."""
+        old = qtensor._params
+        require_stored_shape(qtensor, values)
+        groups = values.float().unflatten(1, (-1, old.group_size))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = ((high - low) / 15).to(old.scale.dtype)
+        zeros = (low + 8 * scales.float()).to(old.zeros.dtype)
+        codes = round_groups(groups - zeros, scales, options.get("stochastic_rounding"), offset=8)
+        scales, zeros = (part.squeeze(2).t().contiguous() for part in (scales, zeros))
+        return codes, cls.Params(scales, values.dtype, old.orig_shape, zeros, old.group_size)
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:

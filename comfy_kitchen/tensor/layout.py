@@ -241,6 +241,11 @@ class QuantizedLayout(ABC):
         return None
 
     @classmethod
+    def _check_requantizable(cls, qtensor: QuantizedTensor) -> None:
+        """Raises NotImplementedError if no other values can take this tensor's place."""
+        return
+
+    @classmethod
     def _requantize(cls, qtensor: QuantizedTensor, values: Tensor, options: dict[str, Any]) -> tuple[Tensor, Any]:
         return cls.quantize(values, **{**cls.requantize_kwargs(qtensor), **options})
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from comfy_kitchen._version import __version__
 from comfy_kitchen.ops.common.validation import require_tensor
 from comfy_kitchen.runtime.dtypes import FLOATS
-from comfy_kitchen.runtime.torch_compat import UNSAFE_VIEW, tensor_data
+from comfy_kitchen.runtime.torch_compat import UNSAFE_VIEW, tensor_data, use_count
 from comfy_kitchen.tensor.dispatch import aten, is_composite, refuse_writes, returns_views, serve_views_in_any_mode
 from comfy_kitchen.tensor.layout import QuantizedLayout, find_layout_op, get_layout_class, layout_name
 from comfy_kitchen.tensor.params import Rearrangement, field_values, rearranged
@@ -41,6 +41,8 @@ class QuantizedTensor(Wrapper):
         qdata: The codes, which are not copied or read.
         layout_cls: A registered layout, by name or by class.
         params: That layout's `Params`, which give the tensor its shape and dtype.
+        requires_grad: With a QuantizedTensor as the only other argument, the result is `nn.Parameter` of that tensor.
+            accelerate makes a parameter anew in this way, by calling its class.
     """
 
     _qdata: Tensor
@@ -50,10 +52,35 @@ class QuantizedTensor(Wrapper):
     _is_rearranged_view = False
 
     @staticmethod
-    def __new__(cls, qdata: Tensor, layout_cls: str | type[QuantizedLayout], params: Any) -> QuantizedTensor:
-        return new_wrapper(cls, params.orig_shape, params.orig_dtype, qdata.device)
+    def __new__(
+        cls,
+        qdata: Tensor,
+        layout_cls: str | type[QuantizedLayout] | None = None,
+        params: Any = None,
+        *,
+        requires_grad: bool | None = None,
+    ) -> QuantizedTensor:
+        if layout_cls is not None and params is not None and requires_grad is None:
+            return new_wrapper(cls, params.orig_shape, params.orig_dtype, qdata.device)
+        if layout_cls is not None or params is not None or requires_grad is None:
+            raise TypeError("QuantizedTensor takes qdata, layout_cls and params, or else a tensor and requires_grad")
+        if not isinstance(qdata, QuantizedTensor):
+            raise TypeError(
+                "qdata: a quantized parameter cannot take plain values, such as those of a float checkpoint or of an "
+                "offload folder that was written for the float model"
+            )
+        return torch.nn.Parameter(qdata, requires_grad)  # type: ignore[return-value]
 
-    def __init__(self, qdata: Tensor, layout_cls: str | type[QuantizedLayout], params: Any) -> None:
+    def __init__(
+        self,
+        qdata: Tensor,
+        layout_cls: str | type[QuantizedLayout] | None = None,
+        params: Any = None,
+        *,
+        requires_grad: bool | None = None,
+    ) -> None:
+        if layout_cls is None:
+            return
         self._qdata = qdata
         self._layout_cls = layout_name(layout_cls)
         self._params = params
@@ -84,6 +111,7 @@ class QuantizedTensor(Wrapper):
         Returns:
             A new tensor.
         """
+        self.layout_cls._check_requantizable(self)
         qdata, params = self.layout_cls._requantize(self, _plain_values(tensor), kwargs)
         return type(self)(qdata, self._layout_cls, params)
 
@@ -274,18 +302,25 @@ class QuantizedTensor(Wrapper):
         for name in (*_PARTS, "_is_rearranged_view"):
             setattr(self, name, getattr(other, name))
 
+    def _use_count(self) -> int:
+        """`Module.to` and group offload swap a subclass's content, which torch refuses while a graph has saved it.
+
+        The graph then keeps the old content, as it keeps the `t()` of a plain weight. Only a gradient could go astray.
+        """
+        return use_count(self) if self.requires_grad else 1
+
     def __repr__(self) -> str:  # type: ignore[override]
         shapes = f"shape={tuple(self.shape)}, storage_shape={self.storage_shape}"
         return f"QuantizedTensor({shapes}, layout={self._layout_cls}, dtype={self.dtype})"
 
     def is_shared(self) -> bool:
         """Whether the codes and all scales are in shared memory."""
-        return all(getattr(self, name).is_shared() for name in self.__tensor_flatten__()[0])
+        return all(part.is_shared() for part in parts_of(self).values())
 
     def share_memory_(self) -> QuantizedTensor:
         """Moves the codes and scales to shared memory, and returns this tensor."""
-        for name in self.__tensor_flatten__()[0]:
-            getattr(self, name).share_memory_()
+        for part in parts_of(self).values():
+            part.share_memory_()
         return self
 
     def _client_attributes(self) -> dict[str, Any]:
@@ -356,10 +391,23 @@ class QuantizedTensor(Wrapper):
         return _dispatch(func, args, kwargs or {})
 
 
+def parts_of(tensor: QuantizedTensor) -> dict[str, Tensor]:
+    """The codes and all other tensors, by the names that `__tensor_unflatten__` takes."""
+    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
 def _plain_values(tensor: Tensor) -> Tensor:
     require_tensor("tensor", tensor)
     values = tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
     return values.detach() if values.requires_grad else values
+
+
+def require_stored_shape(tensor: QuantizedTensor, values: Tensor) -> None:
+    """For a layout that requantizes with the calibration of `tensor`, which fits no other matrix."""
+    if getattr(tensor._params, "transposed", False):
+        raise ValueError(f"a transposed {tensor._layout_cls} tensor cannot be requantized. Requantize its t().")
+    if values.shape != tensor.shape or not values.is_floating_point():
+        raise ValueError(f"tensor: must be float {tuple(tensor.shape)}, not {values.dtype} {tuple(values.shape)}")
 
 
 def dequantize_to(tensor: QuantizedTensor, dtype: torch.dtype) -> Tensor:

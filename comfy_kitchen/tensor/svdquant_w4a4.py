@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from comfy_kitchen.ops.common.int4_groups import TILE_ROWS
+from comfy_kitchen.ops.common.int4_groups import TILE_ROWS, tiled
+from comfy_kitchen.ops.quant.svdquant.gemm import GROUP_SIZE, plain_factor
 from comfy_kitchen.ops.quant.svdquant.linear import UNSIGNED_SHIFT, svdquant_w4a4_linear
 from comfy_kitchen.ops.quant.svdquant.ops import (
     dequantize_svdquant_w4a4,
@@ -19,12 +20,14 @@ from comfy_kitchen.ops.quant.svdquant.ops import (
 )
 from comfy_kitchen.runtime.autocast import concatenate
 from comfy_kitchen.runtime.derivatives import needs_derivative
+from comfy_kitchen.runtime.torch_compat import without_autocast
 from comfy_kitchen.tensor.declaration import Format, StoredField
 from comfy_kitchen.tensor.layout import QuantizedLayout
 from comfy_kitchen.tensor.matmul import has_layout
 from comfy_kitchen.tensor.params import LayoutParams
-from comfy_kitchen.tensor.quantized import QuantizedTensor, dequantize_args
+from comfy_kitchen.tensor.quantized import QuantizedTensor, dequantize_args, require_stored_shape
 from comfy_kitchen.tensor.registration import register_layout_class
+from comfy_kitchen.tensor.stochastic import round_groups
 
 _INPUT_SIDE = ("smooth_factor", "proj_down")
 
@@ -69,6 +72,30 @@ class TensorCoreSVDQuantW4A4Layout(QuantizedLayout):
         raise NotImplementedError(
             "SVDQuant weights come from calibration on data. Build them from a checkpoint's tensors."
         )
+
+    @classmethod
+    def _check_requantizable(cls, qtensor: QuantizedTensor) -> None:
+        if qtensor._params.act_unsigned:
+            raise NotImplementedError(
+                "An SVDQuant weight with act_unsigned cannot take other values, since its layer's bias is made for its "
+                "codes. Leave a LoRA unmerged."
+            )
+
+    @classmethod
+    def _requantize(cls, qtensor: QuantizedTensor, values: Tensor, options: dict[str, Any]) -> tuple[Tensor, Params]:
+        """Keeps the smoothing and the low-rank term, and quantizes what they leave."""
+        require_stored_shape(qtensor, values)
+        old = qtensor._params.to_device(values.device).clone()
+        with without_autocast():
+            low_rank = plain_factor(old.proj_up).float() @ old.proj_down.float().t()
+        groups = (values - low_rank).mul_(old.smooth_factor).unflatten(1, (-1, GROUP_SIZE))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scales = torch.maximum(high / 7, low / -8).to(old.scale.dtype)
+        codes = round_groups(groups, scales, options.get("stochastic_rounding"))
+        scales = scales.squeeze(2).t().contiguous()
+        if qtensor._qdata.ndim == 4:
+            codes, scales = tiled(codes, scales)
+        return codes, dataclasses.replace(old, scale=scales, orig_dtype=values.dtype)
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:

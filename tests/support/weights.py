@@ -6,6 +6,7 @@ import torch
 import comfy_kitchen as ck
 from comfy_kitchen.runtime.op import OPS
 from comfy_kitchen.tensor import QuantizedTensor, get_layout_class
+from comfy_kitchen.tensor.quantized import parts_of
 from support.targets import assert_same_bits
 
 FP8, NVFP4, MXFP8 = "TensorCoreFP8Layout", "TensorCoreNVFP4Layout", "TensorCoreMXFP8Layout"
@@ -67,6 +68,15 @@ def make_weight(kind, device="cpu", shape=(128, 256), dtype=torch.bfloat16):
     return QuantizedTensor(codes, layout, layout.Params(orig_dtype=dtype, orig_shape=tuple(shape), **fields))
 
 
+def make_layers(kind, dtype=torch.bfloat16):
+    """Two frozen layers of 256 by 256."""
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256, dtype=dtype) for _ in range(2)))
+    for layer in layers:
+        layer.weight = torch.nn.Parameter(make_weight(kind, shape=(256, 256), dtype=dtype))
+    return layers.requires_grad_(False)
+
+
 def linear_bound(kind):
     """On the relative difference from a linear with the dequantized weight: what quantizing the input adds."""
     return 0.2 if kind.startswith(("w4a4", "svdquant")) else 0.02
@@ -75,10 +85,6 @@ def linear_bound(kind):
 def relative_error(got, want):
     assert got.shape == want.shape
     return ((got.double() - want.double()).norm() / want.double().norm()).item()
-
-
-def parts_of(tensor):
-    return {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
 
 
 def as_bytes(tensor):

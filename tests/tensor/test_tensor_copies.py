@@ -20,6 +20,7 @@ from support.weights import (
     assert_same_weight,
     cases,
     laid_over,
+    make_layers,
     make_weight,
     parts_of,
     quantize,
@@ -249,3 +250,58 @@ def test_pinned_transfer_on_a_side_stream(kind):
     torch.cuda.current_stream().wait_stream(stream)
     moved.record_stream(torch.cuda.current_stream())
     assert_same_weight(moved, w)
+
+
+@each_kind
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_module_moves_between_forward_and_backward(kind, device):
+    """As block swap does in training."""
+    model, gradients = make_layers(kind).to(device), []
+    weight, x = model[0].weight, torch.randn(3, 256, dtype=torch.bfloat16, device=device, requires_grad=True)
+    for moves in ((), ("cpu",), ("cpu", device), (torch.float16, torch.bfloat16), ("meta",)):
+        # A linear saves a view of the weight, and a product the weight itself.
+        loss = model.to(device)(x).sum() + (weight * x[0]).sum()
+        for move in moves:
+            model.to(move)
+        gradients += torch.autograd.grad(loss, x)
+        assert_same_bits(gradients[-1], gradients[0])
+    assert model[0].weight is weight
+    assert weight._qdata.is_meta
+
+
+def test_a_move_does_not_lose_the_gradient_of_a_weight():
+    model = make_layers("int8").requires_grad_()
+    loss = model(torch.randn(3, 256, dtype=torch.bfloat16, requires_grad=True)).sum()
+    with pytest.raises(RuntimeError, match="swap"):
+        model.to(torch.float16)
+    loss.backward()
+    assert model[1].weight.grad.any()
+
+
+@pytest.mark.parametrize("kind", ["awq", "svdquant", "svdquant_tiled"])
+def test_calibrated_weights_are_requantized(kind):
+    w = make_weight(kind)
+    assert relative_error(w.requantize_from_float(w.dequantize()).dequantize(), w.dequantize()) < 0.02
+    values = w.dequantize() + 0.05 * torch.randn_like(w)
+    nearest, *seeded = (w.requantize_from_float(values, stochastic_rounding=seed) for seed in range(17))
+    assert nearest.__tensor_flatten__() == w.__tensor_flatten__()
+    assert not addresses(nearest) & addresses(w)
+    assert relative_error(nearest.dequantize(), values) < 0.1
+    assert relative_error(sum(q.dequantize().float() for q in seeded) / 16, values) < 0.5 * relative_error(
+        nearest.dequantize(), values
+    )
+    with pytest.raises(ValueError, match="tensor"):
+        w.requantize_from_float(values[:64])
+    with pytest.raises(ValueError, match="transposed"):
+        w.t().requantize_from_float(values.t())
+
+
+def test_the_class_makes_a_parameter_as_accelerate_asks():
+    w = make_weight("nvfp4")
+    parameter = QuantizedTensor(w, requires_grad=False)
+    assert isinstance(parameter, torch.nn.Parameter)
+    assert not isinstance(w, torch.nn.Parameter)
+    assert addresses(parameter) == addresses(w)
+    for arguments in ((w,), (w._qdata, w._layout_cls), (w._qdata, None, w.params)):
+        with pytest.raises(TypeError, match="layout_cls and params"):
+            QuantizedTensor(*arguments)

@@ -19,6 +19,14 @@ def untile(columns_first: Tensor) -> Tensor:
     return columns_first.transpose(1, 2).flatten(0, 1)
 
 
+def tiled(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Plain codes [N, K / 2] and scales [K / 64, N], tile-packed."""
+    codes, scales = (
+        part.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2) for part in (codes.unflatten(1, (-1, 32)), scales.t())
+    )
+    return codes.unflatten(2, (32, 4)).flatten(3).contiguous(), scales.contiguous()
+
+
 def _plain(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     if codes.ndim == 2:
         return codes, scales
