@@ -17,12 +17,13 @@ from functools import partial
 from pathlib import Path
 
 from comfy_kitchen.cli.workload import parse_device
-from comfy_kitchen.models import LayerReport
+from comfy_kitchen.models import LayerReport, families
 from comfy_kitchen.models.budget import parse_size
 from comfy_kitchen.models.choice import MIN_SIZE, Choice
 from comfy_kitchen.models.comfyui import MIXED_FORMATS
 from comfy_kitchen.models.convert import Conversion, work_device
 from comfy_kitchen.models.formats import format_names
+from comfy_kitchen.models.renaming import needs_renaming
 
 
 def _path(text: str) -> Path:
@@ -93,6 +94,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fp8-inputs",
         action="store_true",
         help="let ComfyUI cast inputs to FP8 too: faster, but it clips large values",
+    )
+    parser.add_argument(
+        "--for-comfyui", action="store_true", help=f"give a diffusers model ComfyUI's names ({families.NAMES})"
     )
     parser.add_argument("--dry-run", action="store_true", help="read only the header, and show what would be done")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
@@ -166,7 +170,8 @@ def run(arguments: argparse.Namespace) -> int:
     target = arguments.target
     try:
         options |= {"layer_formats": _layer_formats(arguments.layer_formats), "is_mixed": arguments.fit is not None}
-        conversion = Conversion(arguments.source, partial(Choice, **options), arguments.fp8_inputs, arguments.fit)
+        choice = partial(Choice, **options)
+        conversion = Conversion(arguments.source, choice, arguments.fp8_inputs, arguments.fit, arguments.for_comfyui)
         if arguments.dry_run:
             reports, after = conversion.preview(target)
         else:
@@ -181,6 +186,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _fail(arguments, f"{error.filename or target}: {error.strerror or error}. Nothing was written.", 1)
     before, formats = conversion.bytes_before, Counter(report.format for report in reports if report.format)
     origins = Counter(report.source_format for report in reports if report.source_format)
+    can_be_renamed = needs_renaming(conversion.source.entries)
     if arguments.json:
         name = next(iter(formats)) if len(formats) == 1 else None
         totals: dict[str, object] = {
@@ -190,7 +196,7 @@ def run(arguments: argparse.Namespace) -> int:
             "bytes_after": after,
         }
         totals |= {"formats": formats, "source_formats": origins}
-        totals |= {"dry_run": arguments.dry_run, "for_comfyui": not conversion.key_prefix}
+        totals |= {"dry_run": arguments.dry_run, "for_comfyui": not (conversion.key_prefix or can_be_renamed)}
         print(json.dumps({**totals, "layers": [dataclasses.asdict(report) for report in reports]}, indent=2))
     else:
         _print_table(reports)
@@ -200,6 +206,8 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"The source was already quantized: {_counted(origins)}. These errors come on top of its own.")
         if conversion.key_prefix:
             print("The file is for load_model. ComfyUI would drop its scales, so it is made not to open there.")
+        if can_be_renamed:
+            print("It has diffusers' key names. Pass --for-comfyui for a file that ComfyUI runs.")
         if arguments.dry_run:
             print("This was a dry run: nothing was written.")
             if arguments.fit:

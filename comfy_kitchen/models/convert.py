@@ -22,6 +22,7 @@ from comfy_kitchen.models.gguf_file import open_checkpoint
 from comfy_kitchen.models.header import DTYPES, PRIVATE_PREFIX, CheckpointError
 from comfy_kitchen.models.layers import LayerReport, quantize_layer, typical_error
 from comfy_kitchen.models.reader import PathLike
+from comfy_kitchen.models.renaming import needs_renaming, with_comfyui_names
 from comfy_kitchen.models.writer import Writer, checked_target, header_bytes, header_room, writing
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.tensor import QuantizedTensor
@@ -45,6 +46,8 @@ def _key_prefix(source: Dequantized, is_one_file: bool) -> str:
     kind = comfyui.kind_without_scales({key: entry.shape for key, entry in source.entries.items()})
     if kind and (is_one_file or not kind.is_refused_if_unknown):
         advice = "Start from ComfyUI's own file of this model." if kind.is_renamed else "Use it in ComfyUI as it is."
+        if kind.is_renamed and needs_renaming(source.entries):
+            advice = "Pass --for-comfyui (`for_comfyui` in Python) to rename them."
         other_way = "name the folder that holds it" if kind.is_refused_if_unknown else "call quantize_model"
         raise CheckpointError(
             f"{source.path} is {kind.description}. ComfyUI loads those without their scales, which gives noise. "
@@ -71,11 +74,12 @@ class Conversion:
         make_choice: Callable[[Shapes], Choice],
         fp8_inputs: bool,
         fit: int | float | str | None = None,
+        for_comfyui: bool = False,
     ) -> None:
         self._fit, self._fp8_inputs = None if fit is None else parse_size(fit), fp8_inputs
         file = open_checkpoint(source)
         self.bytes_before = sum(entry.size for entry in file.entries.values())
-        self.source = Dequantized(file)
+        self.source = with_comfyui_names(Dequantized(file)) if for_comfyui else Dequantized(file)
         self._entries = entries = self.source.entries
         layers = {key: stored.layer_of(key) for key in entries if stored.is_weight(key)}
         self._choice = make_choice({layer: entries[key].shape for key, layer in layers.items()})
@@ -272,6 +276,7 @@ def quantize_checkpoint(
     device: torch.device | str | None = None,
     overwrite: bool = False,
     fp8_inputs: bool = False,
+    for_comfyui: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> list[LayerReport]:
@@ -293,6 +298,8 @@ def quantize_checkpoint(
         device: Where to work. By default the GPU, if there is one.
         overwrite: Whether `target` may be replaced.
         fp8_inputs: Lets ComfyUI cast the inputs of FP8 layers to FP8 unscaled: faster, but wrong for large ones.
+        for_comfyui: Gives diffusers' Flux, Wan, Qwen-Image or Z-Image the names and fused projections of ComfyUI.
+            Patterns then match those names.
         dry_run: Reads only the header, writes nothing and measures no errors.
         progress: Is called after each tensor with the bytes that are done, and those of the whole. `fit`
             reads the chosen layers twice.
@@ -310,7 +317,7 @@ def quantize_checkpoint(
         layer_formats=layer_formats,
         is_mixed=fit is not None,
     )
-    device, conversion = work_device(device), Conversion(source, choice, fp8_inputs, fit)
+    device, conversion = work_device(device), Conversion(source, choice, fp8_inputs, fit, for_comfyui)
     return conversion.preview(target)[0] if dry_run else conversion.write(target, device, overwrite, progress)
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.models import stored
-from comfy_kitchen.models.formats import outline
 from comfy_kitchen.models.gguf_file import GGUFFile
 from comfy_kitchen.models.header import DTYPES, CheckpointError, Entry
 from comfy_kitchen.models.reader import Checkpoint
@@ -23,7 +22,6 @@ _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 # What GPTQ, AWQ and compressed-tensors have in place of a weight.
 _PACKED = (".qweight", ".weight_packed")
 _OF_INPUTS = (stored.INPUT_SCALE, stored.PRE_QUANT_SCALE)
-_NIBBLES_PER_BYTE, _PROBE_SIDE = 2, 256
 
 
 class Origin(NamedTuple):
@@ -52,7 +50,7 @@ class Dequantized:
         self.origins = {key: origin for key in self.entries if (origin := self._origin(key))}
         self._decoded = self.origins.keys() | source.factors.keys()
         for key in self._decoded:
-            shape = self._shape(key)
+            shape = source.shape(key)
             self.entries[key] = self.entries[key]._replace(dtype="BF16", shape=shape, size=2 * math.prod(shape))
         for key in filter(source.is_quantized, self.entries):
             source.fitted(key, self.placeholder(key))
@@ -68,7 +66,7 @@ class Dequantized:
         if packed := next((key for key in self.entries if key.endswith(_PACKED)), None):
             raise self.refuse(f"{packed!r} shows")
         for key in filter(source.is_quantized, self.entries):
-            config = self._config(key)
+            config = self._source.config_of(key)
             if not isinstance(name := config.get("format"), str) or name not in formats:
                 raise self.refuse(f"{key!r} is {name!r:.100}")
             if config.get("act_unsigned"):
@@ -79,41 +77,14 @@ class Dequantized:
             raise self.refuse(f"{bare[0]!r} is {DTYPES[matrices[bare[0]].dtype]}")
         source.refuse_stray_scales(matrices, [key for key in self.entries if key not in matrices])
 
-    def _config(self, key: str) -> dict[str, Any]:
-        config = self._source.configs[stored.layer_of(key)]
-        return {**config["params"], **config} if isinstance(config.get("params"), dict) else config
-
     def _origin(self, key: str) -> Origin | None:
         entry = self.entries[key]
         if self._source.is_quantized(key):
-            return Origin(self._config(key)["format"], entry.size + self._source.bytes_beside(key))
+            return Origin(self._source.config_of(key)["format"], entry.size + self._source.bytes_beside(key))
         if entry.dtype in _FP8:
             return Origin(_FP8[entry.dtype], entry.size)
         is_ggml = isinstance(self._file, GGUFFile) and entry.dtype not in DTYPES
         return Origin(f"GGUF {entry.dtype}", entry.size) if is_ggml else None
-
-    def _shape(self, key: str) -> tuple[int, ...]:
-        """A file has the shape of the codes, which are narrower than their values if they are packed."""
-        shape = self.entries[key].shape
-        if not self._source.is_quantized(key):
-            return shape
-        config, codes = self._config(key), self._source.placeholder(key)
-        if recorded := config.get(stored.SHAPE):
-            # Padding only adds to the codes, and a byte has at most 8 of them.
-            counts = isinstance(recorded, list) and all(type(extent) is int and extent > 0 for extent in recorded)
-            if not counts or math.prod(recorded) > 8 * codes.nbytes:
-                raise CheckpointError(
-                    f"{self.path} gives {key!r} a shape that its codes do not have: {recorded!r:.100}"
-                )
-            return tuple(recorded)
-        found = registered_formats()[config["format"]]
-        if not found.format.is_packed or len(shape) < 2 or 0 in shape:
-            return shape
-        if found.format.needs_calibration:
-            rows = getattr(found.layout, "get_out_features_from_storage", len)(codes)
-            return rows, codes.nbytes * _NIBBLES_PER_BYTE // rows
-        rows, columns = (math.lcm(multiple, _PROBE_SIDE) for multiple in found.format.multiples)
-        return *shape[:-1], shape[-1] * columns // outline((rows, columns), torch.float32, found)._qdata.shape[-1]
 
     def placeholder(self, key: str) -> Tensor:
         """What `tensor` gives, without its values."""

@@ -30,6 +30,7 @@ CHUNK_BYTES, MAX_INDEX_BYTES = 1 << 22, 32_000_000
 
 # A variant, such as fp16, stands before ".json".
 _INDEX = re.compile(r"\.safetensors\.index(?P<variant>.*)\.json$", re.IGNORECASE)
+_DENOISER = re.compile(r"(transformer|unet)(_\d)?")
 _SHARD = re.compile(r"(?<!\d)\d+[-_]of[-_]0*([2-9]|[1-9]\d+)(?!\d)", re.IGNORECASE)
 
 
@@ -64,6 +65,16 @@ def _visible(folder: Path) -> list[str]:
     return sorted(name for name in os.listdir(folder) if not name.startswith("."))
 
 
+def _denoiser_in(folder: Path) -> Path | None:
+    """The diffusion model's folder, if this is the root of a diffusers pipeline."""
+    if not (folder / "model_index.json").is_file():
+        return None
+    names = [name for name in _visible(folder) if _DENOISER.fullmatch(name) and (folder / name).is_dir()]
+    if len(names) > 1:
+        raise CheckpointError(f"{folder} holds several diffusion models. Name one of its folders: {', '.join(names)}")
+    return folder / names[0] if names else None
+
+
 def _find_in(folder: Path) -> Path:
     names = _visible(folder)
     files = [name for name in names if name.lower().endswith(".safetensors")]
@@ -74,7 +85,9 @@ def _find_in(folder: Path) -> Path:
     # A download of one variant often brings every JSON file along.
     if twins and set(files).isdisjoint(_read_index(folder / plain[0]).values()):
         plain = twins
-    if len(found := plain or others or files[:1]) > 1:
+    if len(found := plain or others or files[:1]) != 1 and (denoiser := _denoiser_in(folder)):
+        return _find_in(denoiser)
+    if len(found) > 1:
         raise CheckpointError(f"{folder} holds several checkpoints. Name one: {', '.join(found[:5])}")
     if not found:
         inner = sorted({path.parent.name for path in folder.glob("*/*.safetensors")})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -13,11 +14,14 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.models import stored
+from comfy_kitchen.models.formats import outline
 from comfy_kitchen.models.header import CheckpointError, require_small_json
 from comfy_kitchen.models.reader import Checkpoint, PathLike
 from comfy_kitchen.tensor import QuantizedTensor
+from comfy_kitchen.tensor.registration import registered_formats
 
 _MAX_CONFIG_BYTES = 1 << 16
+_NIBBLES_PER_BYTE, _PROBE_SIDE = 2, 256
 # ComfyUI's oldest FP8 files have this tensor at the model's root, and other names for the scales.
 _SCALED_FP8, _OLD_SCALES = "scaled_fp8", {"scale_weight": "weight_scale", "scale_input": stored.INPUT_SCALE}
 # What ComfyUI, GPTQ, AWQ, bitsandbytes, quanto and compressed-tensors put beside a weight or in its place.
@@ -135,6 +139,35 @@ class Source:
     def bytes_beside(self, key: str) -> int:
         """Those of a quantized weight's scales."""
         return sum(self._file.entries[self.names[part]].size for part in self._parts[stored.layer_of(key)].values())
+
+    def config_of(self, key: str) -> dict[str, Any]:
+        config = self.configs[stored.layer_of(key)]
+        return {**config["params"], **config} if isinstance(config.get("params"), dict) else config
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """A file has the shape of the codes, which are narrower than their values if they are packed."""
+        shape = self._file.entries[self.names[key]].shape
+        if not self.is_quantized(key):
+            return shape
+        config, codes = self.config_of(key), self.placeholder(key)
+        if recorded := config.get(stored.SHAPE):
+            # Padding only adds to the codes, and a byte has at most 8 of them.
+            counts = isinstance(recorded, list) and all(type(extent) is int and extent > 0 for extent in recorded)
+            if not counts or math.prod(recorded) > 8 * codes.nbytes:
+                raise CheckpointError(
+                    f"{self.path} gives {key!r} a shape that its codes do not have: {recorded!r:.100}"
+                )
+            return tuple(recorded)
+        name = config.get("format")
+        if not isinstance(name, str) or (found := registered_formats().get(name)) is None:
+            raise CheckpointError(f"{self.path} has {key!r} in a format that is unknown: {name!r:.100}")
+        if not found.format.is_packed or len(shape) < 2 or 0 in shape:
+            return shape
+        if found.format.needs_calibration:
+            rows = getattr(found.layout, "get_out_features_from_storage", len)(codes)
+            return rows, codes.nbytes * _NIBBLES_PER_BYTE // rows
+        rows, columns = (math.lcm(multiple, _PROBE_SIDE) for multiple in found.format.multiples)
+        return *shape[:-1], shape[-1] * columns // outline((rows, columns), torch.float32, found)._qdata.shape[-1]
 
     def placeholder(self, key: str) -> Tensor:
         return self._file.placeholder(self.names[key])

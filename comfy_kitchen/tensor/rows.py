@@ -1,18 +1,18 @@
-"""Dequantizing some rows of a weight without the rest, for a layout that declares its `ROW_AXES`."""
+"""Some rows of a weight without the rest, for a layout that declares its `ROW_AXES`."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from comfy_kitchen.float_utils import TILE_ROWS
+from comfy_kitchen.float_utils import TILE_ROWS, from_blocked, to_blocked
 from comfy_kitchen.ops.common.chunking import roundup
 from comfy_kitchen.tensor.dispatch import aten
-from comfy_kitchen.tensor.params import tensors_of
+from comfy_kitchen.tensor.params import map_tensors, tensors_of
 from comfy_kitchen.tensor.quantized import QuantizedTensor, dequantize_to
 from comfy_kitchen.tensor.views import dequantized_view
 
@@ -51,6 +51,41 @@ def dequantize_row_range(tensor: QuantizedTensor, rows: slice, dtype: torch.dtyp
     shape = min(last, tensor.shape[0]) - first, tensor.shape[1]
     part = tensor._copy_with(tensor._qdata[first:last], dataclasses.replace(params, orig_shape=shape, **cut))
     return dequantize_to(part, dtype)[rows.start - first : rows.stop - first].contiguous()
+
+
+def _joined(tensor: Tensor, axis: int, spans: Sequence[range], unit: int = 1) -> Tensor:
+    """One step along `axis` holds `unit` rows."""
+    return torch.cat([tensor.narrow(axis, span.start // unit, len(span) // unit) for span in spans], axis).contiguous()
+
+
+def take_rows(tensor: QuantizedTensor, spans: Sequence[range]) -> QuantizedTensor | None:
+    """These rows one after the other, with their codes and scales unchanged, in memory of their own.
+
+    None if the layout does not store them apart from the others.
+    """
+    layout, qdata, params = tensor.layout_cls, tensor._qdata, tensor._params
+    shape = sum(map(len, spans)), tensor.shape[1]
+    if (structure := row_structure(tensor)) is not None:
+        axes, unit = structure.axes, 1
+    elif qdata.ndim == 4 and layout.ROW_AXES and len(qdata) * TILE_ROWS == tensor.shape[0]:
+        # SVDQuant's tile-packed form: all that follows the rows has their tiles as its first axis.
+        axes, unit = {name: 0 for name, axis in layout.ROW_AXES.items() if axis is not None}, TILE_ROWS
+    else:
+        return None
+    is_padded = getattr(layout, "get_padded_shape", tuple)(shape)[0] != shape[0]
+    if is_padded or any(span.start % unit or span.stop % unit for span in spans):
+        return None
+    cut = {}
+    for name, axis in axes.items():
+        field = getattr(params, name)
+        if layout.SWIZZLED_SCALES:
+            rows = from_blocked(field.view(torch.uint8), *field.shape)
+            cut[name] = to_blocked(_joined(rows, 0, spans), flatten=False).view(field.dtype)
+        else:
+            cut[name] = _joined(field, axis, spans, unit)
+    # A write to one part must not reach the others through a scale that they share.
+    own = map_tensors(dataclasses.replace(params, orig_shape=shape, **cut), torch.clone)
+    return tensor._copy_with(_joined(qdata, 0, spans, unit), own)
 
 
 def _view_of_rows(tensor: QuantizedTensor, start: int, stop: int, select: Callable[[Tensor], Tensor]) -> Any:
