@@ -11,11 +11,14 @@ from comfy_kitchen.integrations.comfyui import contents, installer
 
 # Like upstream, it defines an op that we define too. It fails if anything of ours is left in torch.
 UPSTREAM = """
+import sys
+
 import torch
 
 assert not hasattr(torch.ops.comfy_kitchen, "int8_linear")
 assert "PythonTLSSnapshot" not in torch._C._dispatch_dump("aten::_has_compatible_shallow_copy_type")
 assert "rebuild_quantized_tensor" not in repr(torch.serialization.get_safe_globals())
+assert "after_import" not in repr(sys.meta_path)
 
 
 @torch.library.custom_op("comfy_kitchen::apply_rope1", mutates_args=())

@@ -41,6 +41,7 @@ def _unload(earlier_modules: set[str]) -> None:
     plugins = [name for name in set(sys.modules) - earlier_modules if name.startswith(f"{PACKAGE}_")]
     names = [*plugins, *filter(_is_of_package, list(sys.modules))]
     modules = [sys.modules.pop(name) for name in names]
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not _is_of_package(type(finder).__module__)]
     if torch := sys.modules.get("torch"):
         for value in [value for module in filter(None, modules) for value in vars(module).values()]:
             if type(value) is torch.library.Library:
