@@ -1,6 +1,6 @@
-"""Quantize the files of a diffusers transformer, and load the result without ever holding the float model.
+"""Quantize a diffusers transformer while it loads, without ever holding the float model, then save and load it again.
 
-pip install diffusers
+pip install diffusers accelerate
 python examples/quantize_diffusers.py [FOLDER]
 
 FOLDER is the `transformer` folder of a Flux model. Without it, a small one with random weights stands in.
@@ -16,18 +16,20 @@ from typing import Any
 import torch
 from diffusers import FluxTransformer2DModel
 
-import comfy_kitchen as ck
+from comfy_kitchen.integrations.diffusers import KitchenConfig
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def load_quantized(folder: Path, target: Path) -> Any:
+    options = {"torch_dtype": torch.bfloat16, "device_map": DEVICE}
     if not target.exists():
-        ck.quantize_checkpoint(folder, target, "int8")
-    with torch.device("meta"):
-        model = FluxTransformer2DModel.from_config(FluxTransformer2DModel.load_config(folder))
-    ck.load_model(model.bfloat16(), target, device=DEVICE)
-    return model.eval()  # for FluxPipeline.from_pretrained(..., transformer=model)
+        model = FluxTransformer2DModel.from_pretrained(folder, quantization_config=KitchenConfig("int8"), **options)
+        model.save_pretrained(target)
+        del model
+    model = FluxTransformer2DModel.from_pretrained(target, **options)
+    model.set_attention_backend("comfy_kitchen")
+    return model  # for FluxPipeline.from_pretrained(..., transformer=model)
 
 
 @torch.no_grad()
@@ -44,14 +46,14 @@ def denoise(model: Any) -> torch.Tensor:
 
 def main() -> None:
     if len(sys.argv) > 1:
-        model = load_quantized(Path(sys.argv[1]), Path("transformer-int8.safetensors"))
+        model = load_quantized(Path(sys.argv[1]), Path("transformer-int8"))
         print(f"one step gives {tuple(denoise(model).shape)}")
         return
     torch.manual_seed(0)
     original = FluxTransformer2DModel(num_layers=1, num_single_layers=2, num_attention_heads=2, joint_attention_dim=256)
     with tempfile.TemporaryDirectory() as folder:
         original.save_pretrained(Path(folder, "transformer"), max_shard_size="10MB")
-        model = load_quantized(Path(folder, "transformer"), Path(folder, "int8.safetensors"))
+        model = load_quantized(Path(folder, "transformer"), Path(folder, "int8"))
     exact = denoise(original.bfloat16().to(DEVICE))
     print(f"relative error: {(denoise(model) - exact).norm() / exact.norm():.2%}")
 

@@ -12,6 +12,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 peft = pytest.importorskip("peft")
 accelerate = pytest.importorskip("accelerate")
+pytest.importorskip("diffusers.models")  # the folder beside this file would pass for a missing diffusers
 diffusers = pytest.importorskip("diffusers")
 pytestmark = pytest.mark.filterwarnings("ignore:Unmerge result can be", "ignore:Already following adapters")
 

@@ -186,7 +186,13 @@ def test_a_pretrained_models_features_stay_as_close_as_the_docs_say(python):
 
 
 def test_the_diffusers_example(python):
-    assert 0 < float(re.search(r"error: (\S+)%", figures(python, "quantize_diffusers.py", "diffusers"))[1]) < 3
+    assert (
+        0
+        < float(
+            re.search(r"error: (\S+)%", figures(python, "quantize_diffusers.py", "diffusers.models", "accelerate"))[1]
+        )
+        < 3
+    )
 
 
 @pytest.mark.hub

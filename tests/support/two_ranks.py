@@ -1,11 +1,6 @@
 """One of two processes that broadcast and shard quantized models. tests/tensor/test_distributed.py starts them."""
 
 import copy
-import json
-import sys
-import traceback
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +8,7 @@ import torch.distributed as dist
 
 import comfy_kitchen as ck
 from comfy_kitchen.tensor import QuantizedTensor
-from support import user_layout
+from support import ranks, user_layout
 from support.weights import HAS_E8M0, QUANTIZERS, assert_same_results, make_weight
 
 KINDS = [kind for kind in (*QUANTIZERS, "awq", "svdquant") if HAS_E8M0 or kind != "mxfp8"]
@@ -117,14 +112,4 @@ if torch.__version__ >= "2.6":
     STEPS |= {f"shard-{name}": (shard, name, users) for name in ("affine", "row_scaled")}
 
 if __name__ == "__main__":
-    rank, folder, outcomes = int(sys.argv[1]), Path(sys.argv[2]), {}
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=90))
-    for name, (step, *arguments) in STEPS.items():
-        try:
-            step(*arguments)
-            outcomes[name] = "passed"
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
+    ranks.serve(STEPS)

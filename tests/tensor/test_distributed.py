@@ -1,14 +1,8 @@
 """Two real processes on gloo, against the results of one."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-from support import ROOT
+from support import ranks
 from support.weights import make_weight
 
 import comfy_kitchen as ck
@@ -19,22 +13,7 @@ two_ranks = pytest.importorskip("support.two_ranks")
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder, path = (
-        tmp_path_factory.mktemp("ranks"),
-        [str(Path(ck.__file__).parent.parent), str(ROOT / "tests"), os.environ.get("PYTHONPATH")],
-    )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path)), "OMP_NUM_THREADS": "1"}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    ranks = [
-        subprocess.Popen([sys.executable, "-m", two_ranks.__name__, rank, folder], env=environment) for rank in "01"
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+    return ranks.outcomes_of(two_ranks, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("step", two_ranks.STEPS)
