@@ -167,7 +167,7 @@ def _view(tensor: QuantizedTensor, shape: Sequence[int]) -> Tensor | None:
             raise RuntimeError("src: has a scale for each row, which a live `view` of the target cannot follow")
         return {"orig_shape": new_shape}
 
-    return tensor._view(codes, reshaped)
+    return tensor._rearranged_view(codes, reshaped)
 
 
 def _embedding(table: QuantizedTensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:

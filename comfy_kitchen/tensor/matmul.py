@@ -118,8 +118,8 @@ def transpose(tensor: QuantizedTensor, args: Sequence[Any], kwargs: Mapping[str,
     if len(tensor._params.orig_shape) != 2:
         return run_dequantized(aten.t.default, args, kwargs)
     if hasattr(tensor._params, "transposed"):
-        return tensor._view(tensor._qdata, _with_flag_flipped)
-    return tensor._view(tensor._qdata.t(), _with_transposed_codes)
+        return tensor._rearranged_view(tensor._qdata, _with_flag_flipped)
+    return tensor._rearranged_view(tensor._qdata.t(), _with_transposed_codes)
 
 
 def _with_flag_flipped(params: Any) -> dict[str, Any]:

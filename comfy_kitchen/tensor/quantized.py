@@ -233,7 +233,7 @@ class QuantizedTensor(Wrapper):
             alias._is_rearranged_view = True
         return alias
 
-    def _view(self, qdata: Tensor, rearrange: Rearrangement) -> QuantizedTensor:
+    def _rearranged_view(self, qdata: Tensor, rearrange: Rearrangement) -> QuantizedTensor:
         view = type(self)(qdata, self._layout_cls, rearranged(self._params, rearrange))
         view._is_rearranged_view = True
         return view
