@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 from comfy_kitchen.adapters.low_rank import add_low_rank
 from comfy_kitchen.runtime.autocast import concatenate
 from comfy_kitchen.runtime.dtypes import FLOATS
+from comfy_kitchen.runtime.torch_compat import convert_tensors_as
 
 # Attributes of a layer. They are no parameters or buffers, so its `state_dict` stays as it was.
 TERMS = "_low_rank_terms"  # all that its forward reads
@@ -76,7 +77,7 @@ def _carrying(original: Any) -> type[nn.Module]:
             return result if hasattr(self, _HOOK) else _add_terms(self, args, kwargs, result)
 
         def _apply(self, *args: Any, **kwargs: Any) -> Any:
-            original._apply(self, *args, **kwargs)
+            convert_tensors_as(original, self, *args, **kwargs)
             if owners_of(self):
                 _refresh(self)
             return self

@@ -68,7 +68,10 @@ def runtimes_in_maps(maps: str, torch_address: int | None) -> list[Runtime]:
         if len(fields) == 6 and _RUNTIME_NAME.match(Path(fields[5]).name):
             start, end = (int(bound, 16) for bound in fields[0].split("-"))
             used[fields[5]] = used.get(fields[5], False) or start <= (torch_address or -1) < end
-    return [Runtime(path, by_torch) for path, by_torch in used.items()]
+    # A copy that another wheel bundles for itself, as torchvision does, is no stray.
+    return [
+        Runtime(path, by_torch) for path, by_torch in used.items() if by_torch or Path(path).parent.suffix != ".libs"
+    ]
 
 
 def mapped_runtimes() -> list[Runtime]:

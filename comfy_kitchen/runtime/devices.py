@@ -71,7 +71,7 @@ def describe_nvidia(name: str, real: int, compiled: int, built_for_90a: bool, mu
         has_bf16=arch >= 80,
         has_fp8_matmul=capability >= (8, 9),
         has_block_scaled_matmul=capability >= (10, 0),
-        has_slow_float_attention=arch // 10 in (8, 12),
+        has_slow_float_attention=arch // 10 == 8 or arch >= 120,
         prefers_int8=not 75 <= arch < 90,
     )
 

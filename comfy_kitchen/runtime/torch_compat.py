@@ -295,3 +295,8 @@ def tree_map_only(kind: Any, change: Callable[[Any], Any], tree: Any) -> Any:
 
 # Torch does not require the package `packaging`, and carries a copy of its `Version`.
 VendoredVersion: Any = _private("_vendor.packaging.version.Version", TorchVersion)
+
+
+def convert_tensors_as(cls: type[Any], module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    """What that class does for `Module.to` and its like, for a subclass that overrides it."""
+    cls._apply(module, *args, **kwargs)

@@ -70,6 +70,7 @@ def test_runtimes_are_read_from_the_memory_map():
 3000-4000 r-xp 00000000 08:01 12     /usr/lib/libcudart-d0da41ae.so.11.0
 4000-5000 r-xp 00000000 08:01 13     /cudart/libcuda.so.1
 5000-6000 rw-p 00000000 00:00 0
+6000-7000 r-xp 00000000 08:01 14     /my venv/torchvision.libs/libcudart.faf08d9a.so.13
 """
     assert runtimes_in_maps(maps, 0x2800) == [
         Runtime("/my venv/nvidia/libcudart.so.13", True),
