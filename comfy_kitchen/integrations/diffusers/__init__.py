@@ -16,7 +16,7 @@ def register() -> None:
     """Makes "comfy_kitchen" known to diffusers, as a method of quantization and as an attention backend."""
     from comfy_kitchen.integrations.diffusers import attention, config, internals, quantizer
 
-    name = config.Method.COMFY_KITCHEN.value
+    name = config.Method.KITCHEN.value
     internals.add_quantizer(name, config.KitchenConfig, quantizer.KitchenQuantizer)
     internals.add_attention_backend(name, attention.attention)
 

@@ -17,7 +17,7 @@ from comfy_kitchen.models.formats import find_format
 class Method(str, enum.Enum):
     """diffusers reads `quant_method.value`. Saved models have this name, so it must stay."""
 
-    COMFY_KITCHEN = "comfy_kitchen"
+    KITCHEN = "comfy_kitchen"
 
 
 def _listed(patterns: Patterns) -> Any:
@@ -54,7 +54,7 @@ class KitchenConfig(QuantizationConfigMixin):
         min_size: int = MIN_SIZE,
         layer_formats: LayerFormats = None,
     ) -> None:
-        self.quant_method: Any = Method.COMFY_KITCHEN
+        self.quant_method: Any = Method.KITCHEN
         self.format = find_format(format).format.short_name
         self.include, self.exclude = _listed(include), _listed(exclude)
         self.max_error, self.min_size = max_error, min_size
