@@ -38,7 +38,7 @@ def min_tokens(is_hopper: bool, head_dim: int, form: str = "plain") -> float:
 def _form(mask: Tensor | None, is_causal: bool) -> str:
     if mask is None:
         return "causal" if is_causal else "plain"
-    return "padded" if masks.compact(mask).shape[1:3] == (1, 1) else "biased"
+    return "padded" if masks.without_repeats(mask).shape[1:3] == (1, 1) else "biased"
 
 
 def few_keys_reason(q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> str | None:

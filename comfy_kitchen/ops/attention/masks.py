@@ -16,10 +16,15 @@ _GAP = 8192
 ABSORBING = -(2.0**40)
 
 
-def compact(mask: Tensor) -> Tensor:
-    """With four axes, a size of 1 along those that repeat, and a dtype that the kernels read."""
+def without_repeats(mask: Tensor) -> Tensor:
+    """A view with four axes, and a size of 1 along those that repeat."""
     mask = mask[(None,) * (4 - mask.ndim)]
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    return mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+
+
+def compact(mask: Tensor) -> Tensor:
+    """Without repeats, and in a dtype that the kernels read."""
+    mask = without_repeats(mask)
     if mask.dtype == torch.bool or mask.dtype in FLOATS:
         return mask
     narrow = mask.float()
