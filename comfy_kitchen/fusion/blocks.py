@@ -141,7 +141,7 @@ class BlockForward(Forward):
         return self._run((args, kwargs))
 
     def _run(self, call: Call) -> Any:
-        block, host = self._block(), self._options.host
+        block, host, earlier = self._block(), self._options.host, self.entries
         assert block is not None
         self.reason = _why_not_now()
         found = None if self.reason else self._find(block, call)
@@ -162,7 +162,7 @@ class BlockForward(Forward):
         if host.before_block:
             host.before_block()
         entry.graphs = entry.graphs or Graphs(program, state, self._kind.pools, self._options.cuda_graphs)
-        made, self.no_cuda_graph = entry.graphs.run(state)
+        made, self.no_cuda_graph = entry.graphs.run(state, is_repeat=entry in earlier)
         return program.finish(state.tensors, made)
 
     def _find(self, block: nn.Module, call: Call) -> tuple[Entry, Description] | None:

@@ -20,8 +20,9 @@ from comfy_kitchen.fusion.state import Description
 from comfy_kitchen.runtime.notice import warn
 from comfy_kitchen.tensor import QuantizedTensor
 
-# The copies in and out cost the GPU a few percent, so a graph pays once the host needs this share of the GPU's time.
-_HOST_SHARE, _TIMINGS = 0.5, 3
+# The copies in and out cost the GPU a few percent, so a graph pays once a program's launches need this share of the
+# GPU's time. The guard and the model's own loop take the rest.
+_HOST_SHARE, _TIMINGS = 0.6, 3
 NOT_OFTEN_ENOUGH = "it has not run often enough"
 _NOT_RESIDENT = "its weights are not resident"
 
@@ -30,6 +31,18 @@ _NOT_RESIDENT = "its weights are not resident"
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
+
+
+def _drop_workspace(device: torch.device) -> None:
+    """From torch 2.12 on, destroying any graph frees cuBLAS's workspace for its stream, though other graphs use it.
+
+    So one is destroyed before each capture, which then takes a workspace from its own pool.
+    """
+    graph, marker = torch.cuda.CUDAGraph(), torch.empty(1, device=device)
+    graph.capture_begin(capture_error_mode="thread_local")
+    marker.zero_()  # torch warns of an empty graph
+    graph.capture_end()
+    graph.reset()
 
 
 def _plain_tensors(given: Sequence[Any]) -> list[Tensor]:
@@ -64,15 +77,20 @@ class Graphs:
         elif any(isinstance(x, QuantizedTensor) for x in given):
             self._never = "an argument is quantized"
 
-    def run(self, state: Description) -> tuple[list[Tensor], str | None]:
-        """What `Program.run` gives, and why no graph gave it."""
+    def run(self, state: Description, is_repeat: bool) -> tuple[list[Tensor], str | None]:
+        """What `Program.run` gives, and why no graph gave it.
+
+        A block's first call makes none: the later blocks of that pass run unfused once, which needs the most memory.
+        """
         reason = self._never or self._why_not_now(state)
         if reason is None and self._pool.lock.acquire(blocking=False):
             try:
                 with torch.cuda.device(self._device):
                     if self._is_timed and len(self._pool.host_shares) < _TIMINGS:
                         return self._timed(state), NOT_OFTEN_ENOUGH
-                    if (made := self._replay_leased(state)) is not None:
+                    if not is_repeat:
+                        reason = NOT_OFTEN_ENOUGH
+                    elif (made := self._replay_leased(state)) is not None:
                         return made, None
             finally:
                 self._pool.lock.release()
@@ -156,6 +174,7 @@ class Graphs:
             stack.enter_context(torch.cuda.stream(side))
             if is_first:
                 run()  # libraries set a new stream up at its first use, which a capture must not contain
+            _drop_workspace(self._device)
             # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache each time.
             graph.capture_begin(memory.pool, capture_error_mode="thread_local")
             try:

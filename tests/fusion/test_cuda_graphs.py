@@ -53,6 +53,46 @@ def test_their_memory_goes_with_the_model(leave):
     assert left_over() < 2**16
 
 
+def test_the_first_pass_holds_no_memory_for_graphs():
+    fast, given = twins("cuda", torch.bfloat16, "int8", cuda_graphs=True)[1], inputs("cuda", torch.bfloat16, image=4000)
+    fast(*given)
+    assert without_graph(fast) == ["it has not run often enough"] * 3
+    before = allocated()
+    fast(*given)
+    assert without_graph(fast) == [None] * 3
+    assert allocated() - before >= given[0].nbytes
+
+
+def test_a_graph_outlives_those_of_another_model(monkeypatch):
+    """Torch frees cuBLAS's workspace with any graph. Here it does so in the versions before 2.12 too."""
+    reset = torch.cuda.CUDAGraph.reset
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "reset", lambda it: (torch._C._cuda_clearCublasWorkspaces(), reset(it)))
+
+    class Deep(nn.Linear):
+        """Few outputs and a long K, which cuBLAS splits and sums in its workspace."""
+
+        def forward(self, x):
+            return super().forward(nn.functional.layer_norm(x, x.shape[1:]) * x[0] + x[1]).repeat(1, 2**8)
+
+    def model_with_graphs():
+        model = nn.Sequential(*(nn.Sequential(Deep(2**14, 64)) for _ in range(2))).cuda().bfloat16()
+        wanted = model.requires_grad_(False)(x)
+        ck.accelerate(model, cuda_graphs=True)
+        assert max(error(model(x), wanted) for _ in range(3)) < 1e-2
+        assert without_graph(model) == [None] * 2
+        return model, wanted
+
+    x = torch.randn(16, 2**14, device="cuda", dtype=torch.bfloat16)
+    (gone, _), (kept, wanted) = model_with_graphs(), model_with_graphs()
+    ck.restore(gone)
+    torch._C._cuda_clearCublasWorkspaces()
+    allocated()
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(2**25, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    assert error(kept(x), wanted) < 1e-2
+    assert not any(map(torch.any, bystanders))
+
+
 def test_inside_the_callers_own_graph():
     fast = twins("cuda", torch.bfloat16, "int8", cuda_graphs=True)[1]
     static, other = (inputs("cuda", torch.bfloat16) for _ in range(2))
