@@ -22,7 +22,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 # The copies in and out cost the GPU a few percent, so a graph pays once a program's launches need this share of the
 # GPU's time. The guard and the model's own loop take the rest.
-_HOST_SHARE, _TIMINGS = 0.6, 3
+_HOST_SHARE, _TIMINGS = 0.7, 3
 NOT_OFTEN_ENOUGH = "it has not run often enough"
 _NOT_RESIDENT = "its weights are not resident"
 
