@@ -81,7 +81,7 @@ CALLS = [
     ("dequantize_int4_groups", X, 64, i8(4, 32), f16(1, 4), f16(1, 4), None, False),
     ("quantize_w4a8", X, *W4A8, 64, False, *NOISE),
     ("dequantize_w4a8", X, *W4A8, 64),
-    ("unpack_w4a8", A, *W4A8),
+    ("unpack_w4a8", A, W4A8[2], *W4A8),
     ("quantize_input", X, 0, ROW, 0.1, ROW, *ROTATED),
     ("gemm_epilogue", i32(4, 4), *EPILOGUE),
     ("int8_gemm_simt", A, A, *EPILOGUE),

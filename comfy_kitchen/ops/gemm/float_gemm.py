@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from comfy_kitchen.constraints import ExactDims, MinDims
-from comfy_kitchen.ops.common.strides import as_matrix, with_standard_strides, with_zeros_after_rows
+from comfy_kitchen.ops.common.strides import aligned, as_matrix, with_standard_strides, with_zeros_after_rows
 from comfy_kitchen.ops.gemm import fp16_accumulation
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, add_residual, epilogue_for
-from comfy_kitchen.ops.gemm.heuristics import Launch
+from comfy_kitchen.ops.gemm.heuristics import SM90_TILES, Launch, fill
 from comfy_kitchen.ops.gemm.launch import HALVES, is_operand, launch, weight_chunks
 from comfy_kitchen.ops.gemm.layer import check_layer, float_linear, layer_result, layer_shape
 from comfy_kitchen.ops.gemm.tuning import find_gemm
@@ -25,8 +25,9 @@ __all__ = ["fp16_linear"]
 
 # cuBLAS heeds torch's flag too, so the kernel gains only the pass that it saves, and must keep the GPU busy.
 _LEAST_FILL = 0.8
-# From here on, cuBLAS's wider choice of tiles gains more on an H100 than a pass for the bias costs.
-_DEEP_ROWS, _DEEP_INPUTS = 1024, 8192
+# From here on, cuBLAS's wider choice of tiles gains more on an H100 than a pass for the bias costs, unless our largest
+# tile fills the GPU.
+_DEEP_ROWS, _DEEP_INPUTS, _DEEP_FILL = 1024, 8192, 0.92
 
 
 def fp16_linear(
@@ -64,9 +65,10 @@ def float_gemm(kernels: Kernels | None, x: Tensor, weight: Tensor, epilogue: Epi
     _, _, bias, residual, residual_scale, out = epilogue
     if out.numel() == 0:
         return
-    is_deep = residual is None and x.shape[0] >= _DEEP_ROWS and x.shape[1] >= _DEEP_INPUTS
-    if _saves_a_pass(epilogue) and not is_deep and kernels is not None and x.dtype in HALVES:
-        gemm = find_gemm("float", devices.device_info(x.device), x.shape[0], weight.shape[0], weight.shape[1])
+    if _saves_a_pass(epilogue) and kernels is not None and x.dtype in HALVES:
+        info, (m, k), n = devices.device_info(x.device), x.shape, weight.shape[0]
+        is_deep = residual is None and m >= _DEEP_ROWS and k >= _DEEP_INPUTS
+        gemm = None if is_deep and fill(max(SM90_TILES), info, m, n) < _DEEP_FILL else find_gemm("float", info, m, n, k)
         if gemm and is_operand(x) and is_operand(weight):
             gemm(kernels, x, weight, epilogue)
             return
@@ -74,6 +76,10 @@ def float_gemm(kernels: Kernels | None, x: Tensor, weight: Tensor, epilogue: Epi
     acc = out if residual is None or residual.data_ptr() != out.data_ptr() else torch.empty_like(out)
     if bias is None:
         torch.mm(x, right, out=acc)
+    elif acc.is_cuda and not acc.is_contiguous() and bias.numel() > 1 and is_operand(acc):
+        # Torch would spread the bias over such a result an element at a time, which takes three times as long.
+        acc.view(torch.complex128).copy_(aligned(bias.reshape(-1).to(x.dtype)).view(torch.complex128))
+        acc.addmm_(x, right)
     else:
         torch.addmm(bias.reshape(-1).to(x.dtype), x, right, out=acc)
     if residual is not None and residual_scale is not None:

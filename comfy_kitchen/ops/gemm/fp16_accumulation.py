@@ -9,10 +9,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from comfy_kitchen.ops.common.chunking import ceil_div
+from comfy_kitchen.ops.gemm.heuristics import Tile, fill
 from comfy_kitchen.runtime import devices
-
-Tile = tuple[int, int]
 
 # They give the same bits. The wide one reads a quarter less from L2, which can barely feed the other at the full rate.
 TILES = SQUARE, WIDE = (128, 128), (128, 256)
@@ -36,10 +34,7 @@ def can_gain(x: Tensor) -> bool:
 
 
 def _fill(x: Tensor, m: int, n: int, tile: Tile) -> float:
-    """The share of the multiprocessors' work that is part of a result of (M, N)."""
-    multiprocessors = devices.device_info(x.device).multiprocessors
-    waves = ceil_div(ceil_div(m, tile[0]) * ceil_div(n, tile[1]), multiprocessors)
-    return m * n / (waves * multiprocessors * tile[0] * tile[1])
+    return fill(tile, devices.device_info(x.device), m, n)
 
 
 def why_not(x: Tensor, m: int, n: int, least_fill: float) -> str | None:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from comfy_kitchen.ops.common.chunking import ceil_div
+from comfy_kitchen.ops.common.chunking import ceil_div, roundup
 from comfy_kitchen.runtime import scratch
 from comfy_kitchen.runtime.devices import DeviceInfo
 from comfy_kitchen.runtime.kernel_table import Kernel, KernelTable
@@ -65,6 +65,11 @@ Configure = Callable[[DeviceInfo, int, int, int], list[Launch]]
 
 def _tile_count(tile: Tile, m: int, n: int) -> int:
     return ceil_div(m, tile[0]) * ceil_div(n, tile[1])
+
+
+def fill(tile: Tile, info: DeviceInfo, m: int, n: int) -> float:
+    """The share of the multiprocessors' time that such tiles keep busy."""
+    return m * n / (roundup(_tile_count(tile, m, n), info.multiprocessors) * tile[0] * tile[1])
 
 
 def _time(cost: Cost, info: DeviceInfo, blocks: int, k_bytes: float) -> float:

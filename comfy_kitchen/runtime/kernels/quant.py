@@ -139,6 +139,7 @@ class QuantKernels(Protocol):
     def unpack_w4a8(
         self,
         out: Tensor,
+        scales: Tensor,
         qdata: Tensor,
         s_rel: Tensor,
         s_channel: Tensor,
@@ -147,4 +148,4 @@ class QuantKernels(Protocol):
         group_size: int,
         /,
     ) -> None:
-        """To int8. Writes NaN over the `s_channel` of each row that has NaN in `s_rel`."""
+        """To int8. `scales` gets `s_channel`, but NaN for each row that has one in `s_rel`."""

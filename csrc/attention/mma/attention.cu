@@ -1,23 +1,31 @@
 // INT8 flash attention on mma.sync. Four warps take kQueryBlocks query blocks, and loop over the KV blocks. Dense
 // attention without a bias takes two, which halves the reads from L2 and from shared memory.
-#include "attention/kv_block_list.cuh"
+#include "attention/kv_block_cursor.cuh"
 #include "attention/read_problem.h"
 #include "attention/warp_rows.cuh"
 #include "binding/launch_mma.cuh"
 #include "core/cp_async.cuh"
 #include "core/mma.cuh"
 
+#ifndef X_P
+#define X_P 4
+#endif
 namespace ck::attention {
 namespace {
 
 constexpr int kThreads = 4 * kWarpSize;
 
-// Two query blocks fill the registers at two thread blocks per SM, and have room for a second stage. One query block
-// gains more from a third thread block, and loads V and the next K each during half a step. Turing has no cp.async.
+// Two stages of K and V, where two thread blocks per SM have room for them. With one query block that is three, if Q
+// stays in registers. A single stage loads V and the next K each during half a step. Turing has no cp.async.
 __host__ __device__ constexpr bool is_async_on(int arch) { return arch >= 800; }
-__host__ __device__ constexpr int stages_on(int arch, int q) { return is_async_on(arch) && q > 1 ? 2 : 1; }
+__host__ __device__ constexpr int stages_on(int arch, int head_dim) {
+  return is_async_on(arch) && head_dim < 256 ? 2 : 1;
+}
+__host__ __device__ constexpr bool holds_queries_on(int arch, int head_dim, int q) {
+  return q == 1 && stages_on(arch, head_dim) == 2;
+}
 constexpr int smem_bytes(int head_dim, int q, int arch) {
-  return (q + 2 * stages_on(arch, q)) * kBlockSize * head_dim + (q == 1 ? sizeof(KvBlockList) : 0);
+  return (q * !holds_queries_on(arch, head_dim, q) + 2 * stages_on(arch, head_dim)) * kBlockSize * head_dim;
 }
 static_assert(smem_bytes(256, 1, 750) <= kTuringSmemBytes && smem_bytes(256, 1, 800) <= kRtxSmemBytes);
 static_assert(blocks_per_sm(kTuring, kThreads, smem_bytes(128, 2, kTuring)) >= 2 &&
@@ -41,19 +49,49 @@ CK_DEVICE void copy_bytes(uint32_t target, const void* source) {
   }
 }
 
-// Each ldmatrix takes 16 rows by 32 bytes of head_dim.
-template <int kHeadDim, int kQueryBlocks>
-CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks][1], uint32_t queries, uint32_t keys) {
+// A warp's Q, from registers if it is held, or else from shared memory. Each ldmatrix takes 16 rows by 32 bytes.
+template <int kHeadDim, bool kIsHeld>
+class QueryFragments {
+ public:
+  CK_DEVICE explicit QueryFragments(uint32_t codes) : codes_(codes) {
+    sync_warp();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks * kIsHeld; chunk += 2) load(held_[chunk / 2], 0, chunk);
+  }
+
+  CK_DEVICE void get(uint32_t (&a)[4], int q, int chunk) const {
+    if constexpr (kIsHeld) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = held_[chunk / 2][i];
+    } else {
+      load(a, q, chunk);
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kHeadDim / kChunkBytes;
+
+  CK_DEVICE void load(uint32_t (&a)[4], int q, int chunk) const {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint32_t own = codes_ + chunk_offset(threadIdx.x / kWarpSize * 16 + lane % 16, lane / 16, kChunks);
+    ldmatrix_x4(a, own + q * kBlockBytes<kHeadDim> + chunk * kTileBytes);
+  }
+
+  uint32_t codes_, held_[kChunks / 2][4];
+};
+
+template <int kHeadDim, int kQueryBlocks, bool kIsHeld>
+CK_DEVICE void gemm_qk(ShiftedScores<1> (&shifted)[kQueryBlocks][1], const QueryFragments<kHeadDim, kIsHeld>& queries,
+                       uint32_t keys) {
   constexpr int kChunks = kHeadDim / kChunkBytes;
   const int lane = threadIdx.x % kWarpSize;
-  queries += chunk_offset(threadIdx.x / kWarpSize * 16 + lane % 16, lane / 16, kChunks);
   keys += chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2, kChunks);
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; chunk += 2) {
     uint32_t a[kQueryBlocks][4], b[4];
     limit_hoisting();
 #pragma unroll
-    for (int q = 0; q < kQueryBlocks; ++q) ldmatrix_x4(a[q], queries + q * kBlockBytes<kHeadDim> + chunk * kTileBytes);
+    for (int q = 0; q < kQueryBlocks; ++q) queries.get(a[q], q, chunk);
 #pragma unroll
     for (int tile = 0; tile < 8; tile += 2) {
       ldmatrix_x4(b, keys + (tile * kChunks + chunk) * kTileBytes);
@@ -69,14 +107,22 @@ template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
 CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kTakesBias> (&rows)[kQueryBlocks], const Probs<1> (&probs)[kQueryBlocks],
                        const StepWeights (&weights)[kQueryBlocks], uint32_t values) {
   // Chosen so that ptxas of both CUDA 12.9 and 13.0 spills nothing.
-  constexpr int kPause = kQueryBlocks > 1 && (CK_CUDA_ARCH < 800 || CK_CUDA_ARCH >= 1000) ? 4 : kHeadDim / 16;
+  constexpr bool kIsTight =
+      kQueryBlocks > 1 ? CK_CUDA_ARCH < 800 || CK_CUDA_ARCH >= 1000 : kHeadDim == 128 && !kTakesBias;
+  constexpr int kPause = kIsTight ? (kQueryBlocks == 1 ? X_P : 4) : kHeadDim / 16;
   values += weights[kQueryBlocks - 1].zero;
 #pragma unroll
   for (int tile = 0; tile < kHeadDim / 8; ++tile) {
     uint32_t b[4];
+#if X_AHEAD
+    if (kQueryBlocks == 1 && kIsTight && tile % 4 == 0) ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
+#endif
     if (tile % 4 == 0) limit_hoisting();
     if (kHeadDim >= (kTakesBias ? 256 : 128) && tile > 0 && tile % kPause == 0)
       limit_reordering(kQueryBlocks > 1 ? warp_any(weights[0].zero) : weights[0].zero);
+#if X_AHEAD
+ if (!(kQueryBlocks == 1 && kIsTight && tile % 4 == 0))
+#endif
     ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) {
@@ -95,59 +141,61 @@ constexpr int kMinBlocksPerSm = kQueryBlocks == 1 && kHeadDim <= (kIsAsync && !k
 template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
 __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBlocks, kTakesBias>)
     attention_kernel(const __grid_constant__ Problem problem) {
-  constexpr int kBytes = kBlockBytes<kHeadDim>, kStages = stages_on(CK_CUDA_ARCH, kQueryBlocks);
-  constexpr bool kIsDense = kQueryBlocks > 1;
+  constexpr int kBytes = kBlockBytes<kHeadDim>, kStages = stages_on(CK_CUDA_ARCH, kHeadDim);
+  constexpr bool kIsDense = kQueryBlocks > 1, kHoldsQueries = holds_queries_on(CK_CUDA_ARCH, kHeadDim, kQueryBlocks);
   extern __shared__ __align__(128) uint8_t shared[];
-  auto& block_list = *reinterpret_cast<KvBlockList*>(shared + (kQueryBlocks + 2 * kStages) * kBytes);
   const int per_head = (problem.queries.count + kQueryBlocks - 1) / kQueryBlocks;
   const int head = blockIdx.x / per_head,
             first = problem.in_launch_order(blockIdx.x % per_head, per_head) * kQueryBlocks;
-  const int reached = problem.key_blocks_reached(head, first + kQueryBlocks - 1);
   // The shuffle tells the compiler that the loop is warp-uniform.
-  const int selected = shuffle_idx(kIsDense ? reached : min(reached, block_list.build(problem, head, first, 0)), 0);
-  const int kv_count = selected + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);
-  const auto stage_of = [&](uint32_t kv_index) {
-    return smem_address(shared) + (kQueryBlocks + kv_index % kStages * 2) * kBytes;
+  const int reached = shuffle_idx(problem.key_blocks_reached(head, first + kQueryBlocks - 1), 0);
+  const int end = reached + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);
+  const int first_extra = head * problem.extra_head_stride + first / 2 * problem.extra_pair_stride;
+  KvBlockCursor cursor(problem, head, first, reached);
+  const auto after = [&](int position) { return kIsDense ? position + 1 : cursor.after(problem, position); };
+  const auto stage_of = [&](uint32_t step) { return smem_address(shared) + step % kStages * 2 * kBytes; };
+  const auto source_of = [&](int position) {
+    const bool is_extra = !kIsDense && position >= reached;
+    return KvBlockPointers<kHeadDim>::of(is_extra ? problem.extra : problem.keys,
+                                         opaque((is_extra ? first_extra - reached : first_key_block) + position));
   };
-  const auto source_of = [&](uint32_t kv_index) {
-    return kIsDense ? KvBlockPointers<kHeadDim>::of(problem.keys, opaque(first_key_block + kv_index))
-                    : KvBlockPointers<kHeadDim>::of(kv_index >= selected ? problem.extra : problem.keys,
-                                                    block_list.at(kv_index));
-  };
-  const auto load_keys = [&](uint32_t kv_index) {
-    if (!kIsDense && kv_index > 0 && kv_index % KvBlockList::kWindow == 0)
-      block_list.build(problem, head, first, kv_index);
-    copy_bytes<kBytes>(stage_of(kv_index), source_of(kv_index).keys);
-  };
-  const auto load_values = [&](uint32_t kv_index) {
-    copy_bytes<kBytes>(stage_of(kv_index) + kBytes, source_of(kv_index).values);
+  const auto load = [&](uint32_t step, int position, bool keys, bool values) {
+    if (position >= end) return;
+    const auto source = source_of(position);
+    if (keys) copy_bytes<kBytes>(stage_of(step), source.keys);
+    if (values) copy_bytes<kBytes>(stage_of(step) + kBytes, source.values);
   };
   const auto await_loads = [] {
     if constexpr (kIsAsync) cp_async_commit(), cp_async_wait<0>();
     __syncthreads();
   };
-  if (kIsAsync && kv_count > 0) load_keys(0);
-  if (kStages > 1 && kv_count > 0) load_values(0);
+  int position = after(-1);
+  load(0, position, kIsAsync, kStages > 1);
+  // Queries that go on into registers borrow the second stage.
+  uint8_t* const query_codes = shared + 2 * (kStages - kHoldsQueries) * kBytes;
   WarpRows<kHeadDim, kTakesBias> rows[kQueryBlocks];
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q)
-    rows[q].start(problem, head, min(first + q, problem.queries.count - 1), shared + q * kBytes);
+    rows[q].start(problem, head, min(first + q, problem.queries.count - 1), query_codes + q * kBytes);
+  const QueryFragments<kHeadDim, kHoldsQueries> queries(smem_address(query_codes));
 
 #pragma unroll 1
-  for (int kv_index = 0; kv_index < kv_count; ++kv_index) {
+  for (int step = 0; position < end; ++step) {
+    const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(*source_of(position).meta, !kIsDense && position >= reached)}};
     await_loads();
     if constexpr (kStages > 1) {
-      if (kv_index + 1 < kv_count) load_keys(kv_index + 1), load_values(kv_index + 1);
-    } else if constexpr (kIsAsync) {
-      load_values(kv_index);
+      if constexpr (kIsDense) load(step + 1, position + 1, true, true);
     } else {
-      load_keys(kv_index), load_values(kv_index), await_loads();
+      load(step, position, !kIsAsync, true);
+      if constexpr (!kIsAsync) await_loads();
     }
-    const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(*source_of(kv_index).meta, kv_index >= selected)}};
     ShiftedScores<1> shifted[kQueryBlocks][1];
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) shifted[q][0].reset();
-    gemm_qk<kHeadDim>(shifted, smem_address(shared), stage_of(kv_index));
+    gemm_qk(shifted, queries, stage_of(step));
+    // Finding the next block takes a while, and fills the wait for these scores.
+    position = after(position);
+    if constexpr (kStages > 1 && !kIsDense) load(step + 1, position, true, true);
     // One branch for all query blocks lets their chains of shuffles overlap.
     if (!warp_any(!rows[0].is_unmasked(problem, infos))) {
 #pragma unroll
@@ -158,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
     }
     if constexpr (kIsAsync && kStages == 1) {
       await_loads();
-      if (kv_index + 1 < kv_count) load_keys(kv_index + 1);
+      load(step + 1, position, true, false);
     }
     Probs<1> probs[kQueryBlocks];
     StepWeights weights[kQueryBlocks];
@@ -166,7 +214,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
     for (int q = 0; q < kQueryBlocks; ++q) probs[q].compute(shifted[q][0]);
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) weights[q] = rows[q].softmax.weigh(probs[q]);
-    gemm_pv(rows, probs, weights, stage_of(kv_index) + kBytes);
+    gemm_pv(rows, probs, weights, stage_of(step) + kBytes);
   }
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q) {

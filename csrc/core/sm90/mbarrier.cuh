@@ -62,6 +62,13 @@ class Mbarrier {
         : "memory");
   }
 
+  CK_DEVICE void tma_load_interleaved(uint32_t target, const TensorMap& map, int row, int byte) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%3, 0, 0, 0, %4}], [%2];" ::"r"(target),
+        "l"(&map), "r"(address_), "r"(byte), "r"(row / 32)
+        : "memory");
+  }
   CK_DEVICE void tma_load(uint32_t target, const TensorMap& map, int batch, int head, int row, int byte) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"

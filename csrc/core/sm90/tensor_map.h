@@ -35,10 +35,9 @@ inline auto* find_map_encoder() {
 // Of bytes, with the innermost axis first. The calling thread must have a current context.
 template <int kRank>
 TensorMap encode_tensor_map(void* data, const cuuint64_t (&extents)[kRank], const cuuint64_t (&strides)[kRank - 1],
-                            int box_rows) {
+                            const cuuint32_t (&box)[kRank]) {
   static auto* const encode = find_map_encoder();
-  const cuuint32_t box[] = {kSwizzleBytes, static_cast<cuuint32_t>(box_rows), 1, 1}, element_strides[] = {1, 1, 1, 1};
-  static_assert(kRank <= 4);
+  const cuuint32_t element_strides[] = {1, 1, 1, 1, 1};
   CUtensorMap encoded;
   const CUresult status = encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT8, kRank, data, extents, strides, box,
                                  element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -50,20 +49,28 @@ TensorMap encode_tensor_map(void* data, const cuuint64_t (&extents)[kRank], cons
 }
 
 // For a matrix from Tensor::as_matrix.
-inline TensorMap make_tensor_map(const View& matrix, int box_rows) {
+inline TensorMap make_tensor_map(const View& matrix, cuuint32_t box_rows) {
   const cuuint64_t size = info(matrix.dtype).bytes;
   return encode_tensor_map<2>(matrix.data, {matrix.columns() * size, static_cast<cuuint64_t>(matrix.rows())},
-                              {matrix.strides[0] * size}, box_rows);
+                              {matrix.strides[0] * size}, {kSwizzleBytes, box_rows});
+}
+
+// The same for a multiple of 32 rows, of which row 8a + 2b + c arrives as row 8b + 2a + c.
+inline TensorMap make_interleaving_tensor_map(const View& matrix, cuuint32_t box_rows) {
+  const cuuint64_t size = info(matrix.dtype).bytes, stride = matrix.strides[0] * size;
+  return encode_tensor_map<5>(matrix.data,
+                              {matrix.columns() * size, 2, 4, 4, static_cast<cuuint64_t>(matrix.rows() / 32)},
+                              {stride, 8 * stride, 2 * stride, 32 * stride}, {kSwizzleBytes, 2, 4, 4, box_rows / 32});
 }
 
 // For (batch, heads, rows, columns) with aligned rows and no expanded axis. A box lies within one head.
-inline TensorMap make_heads_tensor_map(const View& heads, int box_rows) {
+inline TensorMap make_heads_tensor_map(const View& heads, cuuint32_t box_rows) {
   const cuuint64_t size = info(heads.dtype).bytes;
   const auto extent = [&](int back) { return static_cast<cuuint64_t>(heads.extent(back)); };
   // An axis of extent 1 needs a valid stride too.
   const auto stride = [&](int back) { return (extent(back) == 1 ? extent(0) : heads.stride(back)) * size; };
   return encode_tensor_map<4>(heads.data, {extent(0) * size, extent(1), extent(2), extent(3)},
-                              {stride(1), stride(2), stride(3)}, box_rows);
+                              {stride(1), stride(2), stride(3)}, {kSwizzleBytes, box_rows, 1, 1});
 }
 
 }  // namespace ck::sm90

@@ -9,7 +9,18 @@
 
 namespace ck::gemm {
 
-// A tile's scales and biases.
+// Which row of the weight a column of the accumulator takes. Of each 32 columns, a lane has 4 pairs that lie 8 apart.
+// Interleaved, those are 8 adjacent columns of the result, which it stores as one vector without any shuffle.
+struct ColumnOrder {
+  static constexpr int kPeriod = 32;
+  bool is_interleaved;
+
+  CK_DEVICE constexpr int operator()(int column) const {
+    return is_interleaved ? (column & ~30) | (column >> 2 & 6) | (column << 2 & 24) : column;
+  }
+};
+
+// A tile's scales and biases, in the order of the accumulator.
 template <int kM, int kN>
 struct EpilogueSmem {
   float4 scales_and_biases[kN / 2];  // scale, bias, scale, bias
@@ -21,11 +32,11 @@ struct EpilogueSmem {
 template <int kM, int kN, int kThreads>
 class EpilogueLoader {
  public:
-  CK_DEVICE EpilogueLoader(const Epilogue& epilogue, TileCoord tile, int thread) {
-    static_assert(kM <= kThreads);
+  CK_DEVICE EpilogueLoader(const Epilogue& epilogue, ColumnOrder order, TileCoord tile, int thread) {
+    static_assert(kM <= kThreads && kThreads % ColumnOrder::kPeriod == 0);
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
-      const int column = min(tile.column + i * kThreads + thread, epilogue.n - 1);
+      const int column = min(tile.column + i * kThreads + order(thread), epilogue.n - 1);
       scales_[i] = epilogue.weight_scale.load_bits(column);
       biases_[i] = epilogue.bias.load_bits(column);
       residual_scales_[i] = epilogue.residual_scale.load_bits(column);
@@ -71,17 +82,18 @@ class WarpEpilogue {
   using Accumulators = Acc[kFragsM][kFragsN][4];
 
   // `within` is the warp's offset in the tile.
-  CK_DEVICE WarpEpilogue(const Epilogue& epilogue, const Smem& epilogue_smem, TileCoord tile, TileCoord within)
-      : epilogue_(epilogue), epilogue_smem_(epilogue_smem), tile_(tile), warp_(within) {}
+  CK_DEVICE WarpEpilogue(const Epilogue& epilogue, const Smem& epilogue_smem, ColumnOrder order, TileCoord tile,
+                         TileCoord within)
+      : epilogue_(epilogue), epilogue_smem_(epilogue_smem), order_(order), tile_(tile), warp_(within) {}
 
   CK_DEVICE void apply(const Accumulators& acc) const {
     const DType dtype = epilogue_.out.values.dtype;
     const bool vector =
         epilogue_.vec_size == 8 && (!epilogue_.has_residual() || epilogue_.residual.values.dtype == dtype);
     if (vector && dtype == DType::kBFloat16) {
-      epilogue_.has_residual() ? store_vectorized<BFloat16, true>(acc) : store_vectorized<BFloat16, false>(acc);
+      store_as<BFloat16>(acc);
     } else if (vector && dtype == DType::kFloat16) {
-      epilogue_.has_residual() ? store_vectorized<Float16, true>(acc) : store_vectorized<Float16, false>(acc);
+      store_as<Float16>(acc);
     } else {
       store_general(acc);
     }
@@ -111,16 +123,41 @@ class WarpEpilogue {
     return {fmaf(scales.x, y.x, residual.x), fmaf(scales.y, y.y, residual.y)};
   }
 
-  // After a transposition a lane has 8 adjacent columns.
-  template <class T, class Access>
-  CK_DEVICE void at_vector(const FloatMatrix& matrix, int strip, int half, Access access) const {
-    const int row = tile_.row + row_of(strip, half), column = tile_.column + first_column(strip) + 8 * quad_lane();
-    T* const address = matrix.at<T>(row, column);
-    if (row < epilogue_.m && column < epilogue_.n) access(address);
+  template <class T>
+  CK_DEVICE void store_as(const Accumulators& acc) const {
+    if (order_.is_interleaved) {
+      epilogue_.has_residual() ? store_vectorized<T, true, true>(acc) : store_vectorized<T, false, true>(acc);
+    } else {
+      epilogue_.has_residual() ? store_vectorized<T, true, false>(acc) : store_vectorized<T, false, false>(acc);
+    }
   }
 
-  template <class T, bool kResidual>
+  // A lane's vectors of 8 adjacent columns, which it has if they are interleaved, or else after a transposition.
+  template <class T>
+  class LaneVectors {
+   public:
+    CK_DEVICE LaneVectors(const Epilogue& epilogue, const FloatMatrix& matrix, int row, int column)
+        : rows_left_(epilogue.m - row), columns_left_(epilogue.n - column) {
+#pragma unroll
+      for (int i = 0; i < 2 * kFragsM; ++i) rows_[i] = matrix.at<T>(row + 8 * i, column);
+    }
+
+    template <class Access>
+    CK_DEVICE void at(int strip, int half, Access access) const {
+      const int i = strip / kStripsN * 2 + half, column = strip % kStripsN * 32;
+      if (8 * i < rows_left_ && column < columns_left_) access(rows_[i] + column);
+    }
+
+   private:
+    T* rows_[2 * kFragsM];
+    int rows_left_, columns_left_;
+  };
+
+  template <class T, bool kResidual, bool kIsInterleaved>
   CK_DEVICE void store_vectorized(const Accumulators& acc) const {
+    const int first_row = tile_.row + row_of(0, 0), own_column = tile_.column + first_column(0) + 8 * quad_lane();
+    const LaneVectors<T> given(epilogue_, epilogue_.residual, first_row, own_column),
+        out(epilogue_, epilogue_.out, first_row, own_column);
     using Vector = Pack<T, 8>;
 #pragma unroll
     for (int batch = 0; batch < kStrips; batch += kBatch) {
@@ -128,8 +165,7 @@ class WarpEpilogue {
       Vector residuals[kBatch][2] = {};
 #pragma unroll
       for (int i = 0; i < 2 * kBatch * kResidual; ++i) {
-        at_vector<T>(epilogue_.residual, batch + i / 2, i % 2,
-                     [&](T* at) { residuals[i / 2][i % 2] = Vector::load(at); });
+        given.at(batch + i / 2, i % 2, [&](T* at) { residuals[i / 2][i % 2] = Vector::load(at); });
       }
 #pragma unroll
       for (int strip = batch; strip < batch + kBatch; ++strip) {
@@ -137,7 +173,7 @@ class WarpEpilogue {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           uint32_t (&residual)[4] = residuals[strip - batch][half].words;
-          if constexpr (kResidual) quad_transpose(residual);
+          if constexpr (kResidual && !kIsInterleaved) quad_transpose(residual);
 #pragma unroll
           for (int j = 0; j < 4; ++j) {
             const Acc(&fragment)[4] = acc[strip / kStripsN][strip % kStripsN * 4 + j];
@@ -149,8 +185,8 @@ class WarpEpilogue {
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          quad_transpose(results[half].words);
-          at_vector<T>(epilogue_.out, strip, half, [&](T* at) { results[half].store(at); });
+          if constexpr (!kIsInterleaved) quad_transpose(results[half].words);
+          out.at(strip, half, [&](T* at) { results[half].store(at); });
         }
       }
     }
@@ -180,7 +216,7 @@ class WarpEpilogue {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int row = tile_.row + row_of(strip, i % 2);
-      const int column = tile_.column + first_column(strip) + i / 2 * 8 + 2 * quad_lane();
+      const int column = tile_.column + first_column(strip) + order_(i / 2 * 8 + 2 * quad_lane());
       if (row < epilogue_.m && column < epilogue_.n) body(i, row, column);
     }
   }
@@ -191,7 +227,7 @@ class WarpEpilogue {
   }
 
   CK_DEVICE void store_pair(Acc first, Acc second, float2 residual, int row, int column) const {
-    const int within = column - tile_.column;
+    const int within = order_(column - tile_.column);
     float2 y = scaled(first, second, row - tile_.row, within);
     if (epilogue_.has_residual()) y = with_residual(y, residual, within);
     if constexpr (std::is_integral_v<Acc>) {
@@ -220,13 +256,14 @@ class WarpEpilogue {
 
   const Epilogue& epilogue_;
   const Smem& epilogue_smem_;
+  const ColumnOrder order_;
   const TileCoord tile_, warp_;
 };
 
 template <class Acc, int kFragsM, int kFragsN, class Smem>
-CK_DEVICE void warp_epilogue(const Epilogue& epilogue, const Smem& epilogue_smem, TileCoord tile, TileCoord within,
-                             const Acc (&acc)[kFragsM][kFragsN][4]) {
-  WarpEpilogue<Acc, kFragsM, kFragsN, Smem>(epilogue, epilogue_smem, tile, within).apply(acc);
+CK_DEVICE void warp_epilogue(const Epilogue& epilogue, const Smem& epilogue_smem, ColumnOrder order, TileCoord tile,
+                             TileCoord within, const Acc (&acc)[kFragsM][kFragsN][4]) {
+  WarpEpilogue<Acc, kFragsM, kFragsN, Smem>(epilogue, epilogue_smem, order, tile, within).apply(acc);
 }
 
 }  // namespace ck::gemm

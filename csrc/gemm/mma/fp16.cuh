@@ -20,7 +20,7 @@ template <class Tile>
 class Fp16Mma {
  public:
   static constexpr int kExtraStageBytes = 0;
-  static constexpr bool kPrefetchesEpilogue = false;
+  static constexpr bool kPrefetchesEpilogue = false, kInterleavesColumns = true;
   using Step = Fragments<Tile>;
 
   float acc[Tile::kFragsM][Tile::kFragsN][4];

@@ -17,7 +17,7 @@ using SmallestTile = Tile<32, 32, 2, 1, 128, 6, 2>;
 template <class Element, class Tile>
 struct IntegerMma {
   static constexpr int kExtraStageBytes = 0;
-  static constexpr bool kPrefetchesEpilogue = true;
+  static constexpr bool kPrefetchesEpilogue = true, kInterleavesColumns = true;
   using Step = Fragments<Tile>;
 
   int32_t acc[Tile::kFragsM][Tile::kFragsN][4] = {};

@@ -40,7 +40,7 @@ struct Tile {
   }
 };
 
-template <class Tile, int kRows>
+template <class Tile, int kRows, bool kIsInterleaved = false>
 class OperandLoader;
 
 // Strides in bytes, which describe a row-major matrix as well as SVDQuant's tiles of 128 rows by one K step.
@@ -73,24 +73,24 @@ struct Operands {
 };
 
 // One thread's part of copying an operand to shared memory. What is out of bounds becomes zero.
-template <class Tile, int kRows>
+template <class Tile, int kRows, bool kIsInterleaved>
 class OperandLoader {
  public:
   CK_DEVICE OperandLoader(const Operand& operand, int first_row, uint32_t smem_offset) {
     const int row = threadIdx.x / Tile::kChunksInRow, chunk = threadIdx.x % Tile::kChunksInRow;
-    source_ =
-        operand.data + operand.row_offset(first_row + row) + chunk / 2 * operand.step_stride + chunk % 2 * kChunkBytes;
-    pass_stride_ = kRowsPerPass * operand.row_stride, stage_stride_ = Tile::kKSteps * operand.step_stride;
+    first_row += order(row);
+    source_ = operand.data + operand.row_offset(first_row) + chunk / 2 * operand.step_stride + chunk % 2 * kChunkBytes;
+    row_stride_ = operand.row_stride, stage_stride_ = Tile::kKSteps * operand.step_stride;
     target_ = smem_offset + Tile::offset(row, chunk);
-    rows_left_ = operand.rows - first_row - row;
+    rows_left_ = operand.rows - first_row;
   }
 
   // The next kKBytes of each row. `in_row` is false once this thread's chunk is past K.
   CK_DEVICE void issue(uint32_t stage, bool in_row) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const bool valid = in_row && i * kRowsPerPass < rows_left_;
-      const uint8_t* const source = source_ + i * pass_stride_;
+      const bool valid = in_row && order(i * kRowsPerPass) < rows_left_;
+      const uint8_t* const source = source_ + order(i * kRowsPerPass) * row_stride_;
       if constexpr (kHasCpAsync) {
         cp_async(stage + target_ + i * kRowsPerPass * Tile::kKBytes, source, valid);
       } else {
@@ -112,8 +112,11 @@ class OperandLoader {
   static constexpr int kRowsPerPass = Tile::kThreads / Tile::kChunksInRow, kChunks = kRows / kRowsPerPass;
   static_assert(kRowsPerPass % 8 == 0 && kRows % kRowsPerPass == 0);
 
+  // It permutes bits, so a thread's row and a pass's add up.
+  static CK_DEVICE constexpr int order(int row) { return ColumnOrder{kIsInterleaved}(row); }
+
   const uint8_t* source_;
-  uint32_t pass_stride_, stage_stride_, target_;
+  uint32_t row_stride_, stage_stride_, target_;
   int rows_left_;
   uint4 staged_[kChunks];
 };
@@ -183,6 +186,7 @@ template <class Tile, class WarpMma>
 constexpr int kSmemBytes = smem_bytes_on<Tile, WarpMma>(CK_CUDA_ARCH);
 
 // WarpMma keeps the accumulator, and may have kExtraStageBytes of its own at the end of each stage. It has:
+//   kInterleavesColumns: see ColumnOrder
 //   issue(extra): issues the copy of those for the next stage
 //   Step: all that a K step needs in registers, with load(stage, step)
 //   mma(step)
@@ -198,7 +202,8 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
   constexpr int kFilled = Tile::kStages - kDefersWeight;
   static_assert(kStageBytes % 128 == 0 && kSmemBytes<Tile, WarpMma> <= kRtxSmemBytes);
   typename A::template Loader<Tile, Tile::kM> a(operands.a, tile.row, 0);
-  OperandLoader<Tile, Tile::kN> weight(operands.weight, tile.column, Tile::kM * Tile::kKBytes);
+  OperandLoader<Tile, Tile::kN, WarpMma::kInterleavesColumns> weight(operands.weight, tile.column,
+                                                                     Tile::kM * Tile::kKBytes);
   int k_remaining = operands.k_bytes - threadIdx.x % Tile::kChunksInRow * kChunkBytes;
   uint32_t write_stage = smem;
   const auto begin_stage = [&](uint32_t stage) { write_stage = stage, a.issue(stage, k_remaining > 0); };
@@ -261,14 +266,15 @@ template <class Tile, class A, class WarpMma>
 CK_DEVICE void gemm_tile(const Operands<Tile, A>& operands, const Epilogue& epilogue, TileCoord tile,
                          WarpMma& warp_mma) {
   extern __shared__ __align__(128) uint8_t smem[];
+  constexpr ColumnOrder kOrder{WarpMma::kInterleavesColumns};
   if constexpr (!WarpMma::kPrefetchesEpilogue) mainloop(operands, tile, smem_address(smem), warp_mma);
-  const EpilogueLoader<Tile::kM, Tile::kN, Tile::kThreads> epilogue_loader(epilogue, tile, threadIdx.x);
+  const EpilogueLoader<Tile::kM, Tile::kN, Tile::kThreads> epilogue_loader(epilogue, kOrder, tile, threadIdx.x);
   if constexpr (WarpMma::kPrefetchesEpilogue) mainloop(operands, tile, smem_address(smem), warp_mma);
   auto& epilogue_smem = *reinterpret_cast<EpilogueSmem<Tile::kM, Tile::kN>*>(smem);
   epilogue_loader.store_to_smem(epilogue, epilogue_smem, threadIdx.x);
   warp_mma.finalize(tile);
   __syncthreads();
-  warp_epilogue(epilogue, epilogue_smem, tile, Tile::warp_coord(), warp_mma.acc);
+  warp_epilogue(epilogue, epilogue_smem, kOrder, tile, Tile::warp_coord(), warp_mma.acc);
 }
 
 // A band of rows stays in L2 while the weight streams past it, if it is a small part of that cache. Where it cannot,

@@ -25,7 +25,8 @@ CK_DEVICE void store_partials(const Params<Tile>& params, const int32_t (&sums)[
   const Operands<Tile>& whole = params.operands;
   const uint32_t block = opaque(blockIdx.x), split = block / whole.scheduler.count();
   const TileCoord tile = whole.scheduler[block % whole.scheduler.count()], warp = Tile::warp_coord();
-  const int lane = threadIdx.x % kWarpSize, first_column = tile.column + warp.column + lane % 4 * 2;
+  constexpr ColumnOrder kOrder{IntegerMma<int8_t, Tile>::kInterleavesColumns};
+  const int lane = threadIdx.x % kWarpSize, first_column = tile.column + warp.column + kOrder(lane % 4 * 2);
 #pragma unroll
   for (int i = 0; i < 2 * Tile::kFragsM; ++i) {
     const int row = tile.row + warp.row + 8 * i + lane / 4;
@@ -33,8 +34,8 @@ CK_DEVICE void store_partials(const Params<Tile>& params, const int32_t (&sums)[
 #pragma unroll
     for (int j = 0; j < Tile::kFragsN; ++j) {
       const int32_t (&acc)[4] = sums[i / 2][j];
-      if (row < whole.a.rows && first_column + 8 * j < params.stride)
-        *reinterpret_cast<int2*>(target + 8 * j) = {acc[i % 2 * 2], acc[i % 2 * 2 + 1]};
+      if (row < whole.a.rows && first_column + kOrder(8 * j) < params.stride)
+        *reinterpret_cast<int2*>(target + kOrder(8 * j)) = {acc[i % 2 * 2], acc[i % 2 * 2 + 1]};
     }
   }
 }

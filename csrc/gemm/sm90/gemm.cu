@@ -17,10 +17,12 @@ struct Launch {
     const auto kernel = gemm_kernel<Element, Tile>;
     // The launch does this too, but the tensor maps need the context that it gives to a new thread.
     set_max_dynamic_smem(kernel, Tile::kSmemBytes);
+    const ColumnOrder order{weight.rows() % ColumnOrder::kPeriod == 0};
     const Params<Tile> params{make_tensor_map(a, Tile::kM),
-                              make_tensor_map(weight, Tile::kN),
+                              (order.is_interleaved ? make_interleaving_tensor_map : make_tensor_map)(weight, Tile::kN),
                               {a.rows(), weight.rows()},
                               static_cast<int>(row_bytes(a)),
+                              order,
                               epilogue};
     launch(kernel, std::min(params.scheduler.count(), num_sms), Tile::kThreads, stream, params, Tile::kSmemBytes);
   }

@@ -34,6 +34,7 @@ struct Params {
   TensorMap a, weight;
   TileScheduler<Tile::kM, Tile::kN> scheduler;
   int k_bytes;
+  ColumnOrder order;
   Epilogue epilogue;
 };
 
@@ -75,7 +76,11 @@ CK_DEVICE void producer(const Params<Tile>& params, Pipeline<Tile> pipeline) {
       const Mbarrier full = pipeline.full();
       full.arrive_expect_tx(Tile::kStageBytes);
       full.tma_load(pipeline.a(), params.a, tile.row, byte);
-      full.tma_load(pipeline.weight(), params.weight, tile.column, byte);
+      if (params.order.is_interleaved) {
+        full.tma_load_interleaved(pipeline.weight(), params.weight, tile.column, byte);
+      } else {
+        full.tma_load(pipeline.weight(), params.weight, tile.column, byte);
+      }
     }
   });
 }
@@ -90,7 +95,8 @@ CK_DEVICE void consumer(const Params<Tile>& params, Pipeline<Tile> pipeline,
   AccOf<Element> acc[1][Tile::kN / 8][4] = {};
   for_each_tile(params, [&](TileCoord tile) {
     tile.row += warpgroup * kWarpgroupM;
-    const EpilogueLoader<kWarpgroupM, Tile::kN, kWarpgroupSize> epilogue_loader(params.epilogue, tile, thread);
+    const EpilogueLoader<kWarpgroupM, Tile::kN, kWarpgroupSize> epilogue_loader(params.epilogue, params.order, tile,
+                                                                                thread);
     Mbarrier previous = pipeline.empty();
     fence_operand(acc[0]);
 #pragma unroll 1
@@ -115,7 +121,7 @@ CK_DEVICE void consumer(const Params<Tile>& params, Pipeline<Tile> pipeline,
     wgmma_wait<0>();
     fence_operand(acc[0]);
     release(previous);
-    warp_epilogue(params.epilogue, epilogue_smem, tile, TileCoord{thread / kWarpSize * 16, 0}, acc);
+    warp_epilogue(params.epilogue, epilogue_smem, params.order, tile, TileCoord{thread / kWarpSize * 16, 0}, acc);
   });
 }
 

@@ -1,6 +1,7 @@
 // Unpacks W4A8 weights to the INT8 that the GEMM multiplies by, or dequantizes them and undoes the rotation.
 #pragma once
 
+#include "platform/warp.cuh"
 #include "quant/w4a8/rotate.cuh"
 
 namespace ck::w4a8 {
@@ -9,6 +10,7 @@ constexpr int kDequantizeThreads = 128;
 // A thread takes the same vector of several rows, which share its index arithmetic and keep its loads in flight
 // together.
 constexpr int kRowsPerThread = 4;
+constexpr int kRowsPerScaleBlock = kDequantizeThreads / kWarpSize * kRowsPerThread;
 
 struct DequantizeParams {
   PackedWeight weight;
@@ -16,6 +18,8 @@ struct DequantizeParams {
   FastDivmod vecs_per_group;  // 1 where a vector has several groups
   int rotation_size;
   void* out;
+  float* out_scales;      // with INT8
+  uint32_t scale_blocks;  // the first blocks write those
 };
 
 // `int8_values` are not rounded yet. All lanes of the warp take part.
@@ -62,13 +66,37 @@ CK_DEVICE void store_in_pairs(T* own, const Pack<T, kVec>& pack, bool valid) {
   }
 }
 
-// For fewer than 2^31 vectors. A vector has kGroups scales: 1, or 4 for groups of 4 and 8 columns. INT8 has no NaN, so
-// there a NaN scale is reported by writing it over the row's s_channel.
+// INT8 has no NaN, so a row with one in s_rel gets it as its scale.
+CK_DEVICE void write_scales(const PackedWeight& weight, float* scales) {
+  const uint32_t first_row = blockIdx.x * kRowsPerScaleBlock + threadIdx.x / kWarpSize * kRowsPerThread;
+  const auto row_at = [&](int r) { return min(first_row + r, weight.rows - 1); };
+  const uint32_t lane = threadIdx.x % kWarpSize;
+  auto results = make_floats<kRowsPerThread>([&](int r) { return weight.s_channel[row_at(r)]; });
+#pragma unroll 2
+  for (uint32_t group = lane; group < weight.groups; group += kWarpSize) {
+    uint32_t bits[kRowsPerThread];
+#pragma unroll
+    for (int r = 0; r < kRowsPerThread; ++r) bits[r] = weight.s_rel.load_bits(weight.scale_index(row_at(r), group));
+#pragma unroll
+    for (int r = 0; r < kRowsPerThread; ++r) {
+      if (const float s_rel = weight.s_rel.from_bits(bits[r]); s_rel != s_rel) results[r] = s_rel;
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRowsPerThread; ++r) {
+    const bool is_nan = ballot(results[r] != results[r]) != 0;
+    if (lane == 0 && first_row + r < weight.rows)
+      scales[first_row + r] = is_nan ? __uint_as_float(0x7fc00000u) : results[r];
+  }
+}
+
+// For fewer than 2^31 vectors. A vector has kGroups scales: 1, or 4 for groups of 4 and 8 columns.
 template <int kBits, int kGroups, class Out>
 __global__ void __launch_bounds__(kDequantizeThreads, 4) dequantize_kernel(const DequantizeParams params) {
   constexpr bool kToInt8 = std::is_same_v<Out, int8_t>;
   const PackedWeight& weight = params.weight;
-  uint32_t first_row = blockIdx.x * kDequantizeThreads + threadIdx.x;
+  if (kToInt8 && blockIdx.x < params.scale_blocks) return write_scales(weight, params.out_scales);
+  uint32_t first_row = (blockIdx.x - params.scale_blocks) * kDequantizeThreads + threadIdx.x;
   const uint32_t vec = params.vecs_per_row.divmod(first_row);
   first_row *= kRowsPerThread;
   // Rows past the end read the last one, since the rotation needs whole warps.
@@ -102,9 +130,7 @@ __global__ void __launch_bounds__(kDequantizeThreads, 4) dequantize_kernel(const
     // Storing them as INT8 rounds them.
     Vec values = make_floats<kVec>(
         [&](int i) { return clamp_magnitude(levels[codes[r].get(i)] * s_rel[i * kGroups / kVec], kInt8Max); });
-    if constexpr (kToInt8) {
-      if (s_channel != s_channel) weight.s_channel[row] = s_channel;
-    } else {
+    if constexpr (!kToInt8) {
       const bool corrected = kBits == 4 && weight.correction.data;
       const auto offsets = make_floats<kGroups>([&](int part) {
         return corrected ? weight.correction.at(weight.correction_index(row, group_at(part))) : 0.0f;

@@ -154,7 +154,7 @@ VALID = {
     "quantize_w4a8": {"weight": empty(4, 768), **STORED, "convrot_groupsize": 256}
     | {"scale_search": True, "stochastic": False, "noise_key": 0},
     "dequantize_w4a8": {"out": empty(4, 768), **STORED, "convrot_groupsize": 256},
-    "unpack_w4a8": {"out": codes(4, 768), **STORED},
+    "unpack_w4a8": {"out": codes(4, 768), "scales": STORED["s_channel"], **STORED},
     "dequantize_int4_groups": {"out": empty(4, 128), "group_size": 64, "codes": codes(4, 64), "scales": empty(2, 4)}
     | {"zeros": empty(2, 4), "smooth": None, "signed": False},
     "quantize_svdquant": {"x": empty(3, 128), "smooth": empty(128), "codes": codes(4, 64), "scales": empty(2, 4)}
@@ -181,6 +181,7 @@ VALID = {
         ("dequantize_w4a8", "correction", empty(4, 48)),
         ("dequantize_w4a8", "convrot_groupsize", 1024),
         ("unpack_w4a8", "out", empty(4, 768)),
+        ("unpack_w4a8", "scales", STORED["s_channel"][:3]),
         ("unpack_w4a8", "qdata", codes(3, 384)),
         ("dequantize_int4_groups", "out", empty(4, 132)[:, :128]),
         ("dequantize_int4_groups", "group_size", 12),

@@ -163,11 +163,11 @@ class Stored(NamedTuple):
     def to_int8(self, kernels: Kernels | None) -> tuple[Tensor, Tensor]:
         """The steps and their scales. INT8 has no NaN, so one in s_rel moves to the scale of its row."""
         out = self.qdata.new_empty(self.shape)
-        scales = self.s_channel.clone(memory_format=torch.contiguous_format)
         if kernels and out.numel():
-            qdata, s_rel, _, codebook, correction, group_size, _ = self.for_kernels()
-            kernels.unpack_w4a8(out, qdata, s_rel, scales, codebook, correction, group_size)
+            scales = self.s_channel.new_empty(len(out))
+            kernels.unpack_w4a8(out, scales, *self.for_kernels()[:-1])
             return out, scales
+        scales = self.s_channel.clone(memory_format=torch.contiguous_format)
         for rows in matrix_chunks(out):
             out[rows] = self._steps(rows).flatten(1).nan_to_num_(0)
             scales[rows].masked_fill_(scales_as_floats(self.s_rel[rows]).isnan().any(1), torch.nan)
