@@ -40,6 +40,7 @@ parser.add_argument(
     help="offloaded: --novram; dynamic: DynamicVRAM, ComfyUI's default. Both take a quarter of the blocks",
 )
 parser.add_argument("--lora", action="store_true", help="apply a LoRA of rank 32 first")
+parser.add_argument("--carried", action="store_true", help="with --lora, through our LoRA loader and not ComfyUI's")
 parser.add_argument("--flags", default="", help="for ComfyUI, such as --flags=--enable-triton-backend")
 parser.add_argument("--profile", action="store_true", help="print the kernels of a step")
 parser.add_argument("--tiny", action="store_true", help="two blocks and a small latent, to try the script on a CPU")
@@ -203,6 +204,8 @@ def load(name: str, form: str) -> Any:
                 )
         weights |= {key: tensor.to(DEVICE if args.memory == "resident" else "cpu") for key, tensor in tensors.items()}
     model = comfy.sd.load_diffusion_model_state_dict(weights, metadata={})
+    if lora and args.carried:
+        return importlib.import_module("comfy_kitchen.integrations.comfyui.lora").with_lora(model, lora, 1.0)
     return comfy.sd.load_lora_for_models(model, None, lora, 1.0, 0.0)[0] if lora else model
 
 
@@ -322,7 +325,13 @@ def main() -> None:
             gc.collect()
             memory.cleanup_models()
             memory.soft_empty_cache()
-    options = {"memory": args.memory, "lora": args.lora, "attention": args.attention, "flags": args.flags}
+    options = {
+        "memory": args.memory,
+        "lora": args.lora,
+        "carried": args.carried,
+        "attention": args.attention,
+        "flags": args.flags,
+    }
     save(args.output, options=options | {"node": bool(args.node), "tiny": args.tiny}, rows=rows)
 
 

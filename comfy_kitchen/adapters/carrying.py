@@ -57,7 +57,10 @@ def _add_terms(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any],
     if not (terms := getattr(layer, TERMS, ())):
         return result
     x = args[0] if args else next(iter(kwargs.values()))
-    up, down, *_ = _joined(terms, _shape_of(layer), result.device, result.dtype)
+    up, down, *_ = terms[0]
+    # Frozen factors are joined already, and an unfused step often waits for the host.
+    if len(terms) > 1 or type(up) is not Tensor or up.dtype != result.dtype or up.device != result.device:
+        up, down, *_ = _joined(terms, _shape_of(layer), result.device, result.dtype)
     return add_low_rank(result, x, up, down)
 
 

@@ -113,7 +113,7 @@ def lora_bypass(x: Tensor, up: Tensor, down: Tensor, scale: float = 1.0, base: T
 def add_low_rank(result: Tensor, x: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """`result + x @ (up @ down).T`, for a layer's own fresh result, which it may overwrite. The factors have its dtype.
 
-    All carried factors are applied here, so this is what a GEMM's epilogue would replace.
+    `accelerate` knows the steps of the in-place form, and moves them into an integer GEMM's epilogue.
     """
     hidden = with_zeros_after_rows(as_matrix(_linear(x.to(down.dtype), down).to(up.dtype)))
     if result.is_contiguous() and is_plain_call(result, hidden, up):

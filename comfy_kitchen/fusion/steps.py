@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +14,19 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from comfy_kitchen.ops import fp16_linear, int8_attention, scaled_mm_fp8, sol_attn
+from comfy_kitchen.ops import (
+    fp16_linear,
+    int8_attention,
+    int8_linear_prequantized,
+    quantize_linear_input,
+    scaled_mm_fp8,
+    sol_attn,
+)
 from comfy_kitchen.ops.attention import choice
 from comfy_kitchen.ops.common.integer_rows import dequantized
 from comfy_kitchen.ops.common.strides import as_matrix
 from comfy_kitchen.ops.gemm.launch import HALVES
+from comfy_kitchen.ops.gemm.low_rank import LowRank
 from comfy_kitchen.runtime import devices
 from comfy_kitchen.runtime.explain import serving_backend
 from comfy_kitchen.runtime.implementation import EAGER, TRITON
@@ -45,13 +54,15 @@ class WeightFormat(NamedTuple):
     codes: tuple[Any, ...]
     rotation: int | None  # of the INT8 input that it takes
     takes_fp8: bool  # with one scale, in one matmul
+    takes_low_rank: bool  # in `linear_prequantized`, which a user's layout need not
 
     @staticmethod
     def of(weight: QuantizedTensor) -> WeightFormat:
         codes, params = weight._qdata, weight._params
         is_fp8 = issubclass(weight.layout_cls, TensorCoreFP8Layout) and params.scale.numel() == 1 and codes.ndim == 2
         facts = codes.shape, codes.stride(), codes.dtype, getattr(params, "transposed", False)
-        return WeightFormat(weight.layout_cls, facts, prequantized_rotation(weight), is_fp8)
+        takes_low_rank = "low_rank_up" in inspect.signature(weight.layout_cls.linear_prequantized).parameters
+        return WeightFormat(weight.layout_cls, facts, prequantized_rotation(weight), is_fp8, takes_low_rank)
 
 
 class Resolved:
@@ -142,12 +153,26 @@ def copy(x: Tensor, out: Tensor) -> None:
     out.copy_(x)
 
 
-def fp8_linear(codes: Tensor, scale: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def fp8_linear(
+    codes: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    up: Tensor | None = None,
+    down: Tensor | None = None,
+) -> Tensor:
     rows = as_matrix(codes)
     if isinstance(weight, QuantizedTensor):
         result = scaled_mm_fp8(rows, weight._qdata, scale, weight._params.scale, bias, dtype)
     else:
         result = functional.linear((rows.float() * scale).to(dtype), weight, bias)
+    if up is not None and down is not None:
+        missing = -len(down) % 16  # which the hardware's matmul needs
+        padded = functional.pad(down, (0, 0, 0, missing)) if missing else down
+        down_codes, params = TensorCoreFP8Layout.quantize(padded)
+        hidden = scaled_mm_fp8(rows, down_codes, scale, params.scale, None, dtype)
+        LowRank(hidden[:, : len(down)], up).add_to(result, None, None, None)
     return result if codes.ndim == 2 else result.view(*codes.shape[:-1], -1)
 
 
@@ -161,24 +186,36 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return result
 
 
+def low_rank_input(codes: Tensor, scales: Tensor, rotation: int, down: Tensor) -> Tensor:
+    """`x @ down.T` from the layer's own INT8 input, so that x is never written in floats."""
+    return int8_linear_prequantized(
+        codes, scales, *quantize_linear_input(down, rotation > 1, rotation), None, down.dtype
+    )
+
+
 def linear(
     x: Tensor,
     x_scales: Tensor | None,
     rotation: int | None,
     weight: Tensor,
     bias: Tensor | None,
+    hidden: Tensor | None,
+    up: Tensor | None,
     residual: Tensor | None,
     gate: Tensor | None,
     dtype: torch.dtype,
     out: Tensor | None,
 ) -> Tensor:
-    """`residual + gate * linear(x)`, for a plain weight, or for INT8 codes and a weight that takes them."""
+    """`residual + gate * (linear(x) + hidden @ up.T)`, for a plain weight or for one that takes INT8 codes."""
     if x_scales is not None and rotation is not None:
         if isinstance(weight, QuantizedTensor):
             layout, codes, params = weight.layout_cls, weight._qdata, weight._params
-            return layout.linear_prequantized(x, x_scales, codes, params, dtype, bias, residual, gate, out=out)
+            term = {} if up is None else {"low_rank_input": hidden, "low_rank_up": up}
+            return layout.linear_prequantized(x, x_scales, codes, params, dtype, bias, residual, gate, out=out, **term)
         # A host that fetches weights may hand one out dequantized.
         x = dequantized(x, x_scales, rotation).to(dtype)
+    if hidden is not None and up is not None:
+        return LowRank(hidden, up).add_to(fp16_linear(x, weight, bias), residual, gate, out)
     return fp16_linear(x, weight, bias, residual, gate, out=out)
 
 
@@ -188,6 +225,8 @@ def linear_by_batch(
     rotation: int | None,
     weight: Tensor,
     bias: Tensor | None,
+    hidden: Tensor | None,
+    up: Tensor | None,
     residual: Tensor | None,
     gate: Tensor | None,
     dtype: torch.dtype,
@@ -195,6 +234,6 @@ def linear_by_batch(
 ) -> None:
     """For a gate that differs from image to image, or for rows that are not evenly spaced: a GEMM has neither."""
     for index in range(len(out)):
-        scales, rows = (None if part is None else part[index] for part in (x_scales, residual))
+        scales, own_hidden, rows = (None if part is None else part[index] for part in (x_scales, hidden, residual))
         own_gate = gate if gate is None or gate.ndim == 1 else gate[index]
-        linear(x[index], scales, rotation, weight, bias, rows, own_gate, dtype, out[index])
+        linear(x[index], scales, rotation, weight, bias, own_hidden, up, rows, own_gate, dtype, out[index])

@@ -118,6 +118,8 @@ class TensorCoreConvRotW4A4Layout(QuantizedLayout):
         residual_scale: Tensor | None = None,
         *,
         out: Tensor | None = None,
+        low_rank_input: Tensor | None = None,
+        low_rank_up: Tensor | None = None,
     ) -> Tensor:
         return int8_linear_prequantized(
             codes,
@@ -129,6 +131,8 @@ class TensorCoreConvRotW4A4Layout(QuantizedLayout):
             residual,
             residual_scale,
             weight_nibbles=True,
+            low_rank_input=low_rank_input,
+            low_rank_up=low_rank_up,
             out=out,
         )
 

@@ -191,9 +191,21 @@ class TensorWiseINT8Layout(QuantizedLayout):
         residual_scale: Tensor | None = None,
         *,
         out: Tensor | None = None,
+        low_rank_input: Tensor | None = None,
+        low_rank_up: Tensor | None = None,
     ) -> Tensor:
         return int8_linear_prequantized(
-            codes, scales, qdata, params.scale, bias, input_dtype, residual, residual_scale, out=out
+            codes,
+            scales,
+            qdata,
+            params.scale,
+            bias,
+            input_dtype,
+            residual,
+            residual_scale,
+            low_rank_input=low_rank_input,
+            low_rank_up=low_rank_up,
+            out=out,
         )
 
     @classmethod

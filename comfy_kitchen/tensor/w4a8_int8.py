@@ -203,6 +203,8 @@ class AsymW4A8Int8Layout(QuantizedLayout):
         residual_scale: Tensor | None = None,
         *,
         out: Tensor | None = None,
+        low_rank_input: Tensor | None = None,
+        low_rank_up: Tensor | None = None,
     ) -> Tensor:
         return w4a8_int8_linear_prequantized(
             codes,
@@ -216,6 +218,8 @@ class AsymW4A8Int8Layout(QuantizedLayout):
             params.orig_dtype,
             residual,
             residual_scale,
+            low_rank_input=low_rank_input,
+            low_rank_up=low_rank_up,
             out=out,
         )
 

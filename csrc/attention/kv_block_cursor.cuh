@@ -20,8 +20,7 @@ class KvBlockCursor {
       position = (position + 31) & -32;
 #pragma unroll 1
       for (; position < reached_; position += 32) {
-        // The shuffle tells the compiler that it is warp-uniform.
-        if ((bits_ = shuffle_idx(__ldg(words + position / 32), 0)) != 0) break;
+        if ((bits_ = __ldg(words + position / 32)) != 0) break;
       }
       if (bits_ == 0) return reached_;
     }

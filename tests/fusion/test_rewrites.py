@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.transformer import reasons
+from support.transformer import error, reasons
 from torch import nn
 from torch.nn import functional
 
@@ -77,6 +77,23 @@ def test_any_block(recipe, shape):
         got, wanted = model[0](*first), Random.forward(model[0], *second)
         torch.testing.assert_close([*got, *first], [*wanted, *second], atol=2e-4, rtol=2e-4)
     assert reasons(model)[0] in (None, "none of its steps can be fused on this device")
+
+
+@settings(max_examples=80)
+@given(RECIPES, st.sampled_from([(1, 1), (2, 3), (2, 256)]))
+@torch.no_grad()
+def test_any_block_of_integer_layers_with_a_lora(recipe, shape):
+    torch.manual_seed(0)
+    model = nn.ModuleList([Random([*recipe, ("gated linear in place", 1, 0)])])
+    ck.quantize_model(model, "int8", include="*", min_size=1)
+    factors = {"layer.lora_up": (WIDTH, 8), "layer.lora_down": (8, WIDTH)}
+    factors |= {"wide.lora_up": (WIDTH, 8), "wide.lora_down": (8, 2 * WIDTH)}
+    ck.load_lora(model, {f"0.{name}.weight": torch.randn(size) * 0.2 for name, size in factors.items()})
+    first = torch.randn(*shape, WIDTH), torch.randn(*shape, WIDTH), torch.randn(shape[0], 1, WIDTH)
+    second = [x.clone() for x in first]
+    got, wanted = ck.accelerate(model)[0](*first), Random.forward(model[0], *second)
+    assert max(map(error, [*got, *first], [*wanted, *second])) < 0.04
+    assert "LoRA in the epilogue" in ck.acceleration_report(model).blocks[0].fusions
 
 
 @pytest.mark.parametrize("overlap", [lambda x: (x[:, :4], x[:, :4]), lambda x: (x[:, :4], x[:, 1:])])

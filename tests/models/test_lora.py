@@ -305,3 +305,55 @@ def test_accelerated_blocks_stay_fused_and_follow_each_change(device, format, tr
     for handle in handles:
         handle.remove()
     assert torch.equal(result(), results[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("format", "batch", "trainable"), [("int8", 1, False), ("w4a8", 2, False), ("int8", 1, True)])
+@torch.no_grad()
+def test_accelerate_moves_the_factors_of_integer_layers_into_the_epilogue(device, format, batch, trainable):
+    dtype = torch.float16 if device == "cuda" else torch.float32
+    plain, fast = transformer.twins(device, dtype, format, attention="exact")
+    given, lora = transformer.inputs(device, dtype, batch, image=260), {}
+    for name, layer in plain.named_modules():
+        lora |= pair(name, *layer.weight.shape) if isinstance(layer, nn.Linear) else {}
+
+    def fusions():
+        assert transformer.error(fast(*given), plain(*given)) < 0.025
+        return ck.acceleration_report(fast).blocks[0].fusions
+
+    without = fusions()
+    for model in (plain, fast):
+        ck.load_lora(model, lora, 0.5, trainable=trainable)
+    layers = sum(
+        isinstance(layer.weight, ck.tensor.QuantizedTensor)
+        for layer in plain.blocks[0].modules()
+        if isinstance(layer, nn.Linear)
+    )
+    assert fusions() == without | {"LoRA in the epilogue": layers}
+
+
+class QuantizingLinear(nn.Linear):
+    """As ComfyUI's FP8 layers."""
+
+    def forward(self, x):
+        scale = self.bias.new_full((), 0.02, dtype=torch.float32)
+        rows = ck.tensor.QuantizedTensor.from_float(x.flatten(0, -2), "TensorCoreFP8Layout", scale=scale)
+        return nn.functional.linear(rows, self.weight, self.bias).unflatten(0, x.shape[:-1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_accelerate_gives_the_factors_of_an_fp8_layer_its_codes(device):
+    model = nn.Sequential(*(nn.Sequential(nn.GELU(), QuantizingLinear(256, 256)) for _ in range(2)))
+    x, layers = torch.randn(2, 40, 256, device=device, dtype=torch.bfloat16), [block[1] for block in model]
+    for layer in layers:
+        layer.to(device, torch.bfloat16).requires_grad_(False)
+        layer.weight = nn.Parameter(ck.tensor.QuantizedTensor.from_float(layer.weight, "TensorCoreFP8Layout"), False)
+    without = model[0](x)
+    rank = 4 if device == "cuda" else 32  # some CPUs pad a shorter one in a step of its own
+    ck.load_lora(model, pair("0.1", 256, 256, rank) | pair("1.1", 256, 256, rank), 0.5)
+    wanted = model[0](x)
+    got = ck.accelerate(model)[0](x)
+    assert ck.acceleration_report(model).blocks[0].fusions == {"gelu + FP8": 1, "LoRA on the FP8 input": 1}
+    # Each of the term's two factors has the error of FP8, 2.7%, and the rounding of the input differs a little.
+    assert transformer.error(got - without, wanted - without) < 0.05

@@ -36,6 +36,7 @@ ROTATED = 64, 8, False, A, f32(4)
 ROPE = X, f32(4, 32, 2, 2), ROW, X
 W4A8 = i8(4, 32), fp8(4, 4), f32(4), f32(16), None, 16
 EPILOGUE = f32(4), f32(4), f32(4), f16(4, 4), f32(4), f16(4, 4)
+LOW_RANK = f16(4, 8), f16(32, 8), f32(4), f32(32), f32(32), f16(4, 32), f32(32), f16(4, 32)
 CODES, META, RANGES, MEANS = i8(2, 2, 64, 64), f32(2, 2, 8), f32(2, 2, 64), f32(2, 2, 64)
 QKV = f16(1, 2, 128, 64)
 TOKENS, KV, TAIL = (QKV, None, i32(2)), (CODES, META, CODES), (None, None)
@@ -87,6 +88,8 @@ CALLS = [
     ("int8_gemm_simt", A, A, *EPILOGUE),
     ("int4_gemm_simt", A, A, *EPILOGUE),
     ("int8_gemm_mma", A, A, 128, 128, *EPILOGUE),
+    ("int8_low_rank_gemm_mma", A, i8(32, 64), 128, 128, *LOW_RANK),
+    ("int8_low_rank_gemm_sm90", A, i8(32, 64), 132, 128, 128, *LOW_RANK),
     ("int4_gemm_mma", A, A, 128, 128, *EPILOGUE),
     ("int8_split_k_mma", A, A, 64, 128, 2, i32(8, 4), *EPILOGUE),
     ("int4_split_k_mma", A, A, 64, 128, 2, i32(8, 4), *EPILOGUE),

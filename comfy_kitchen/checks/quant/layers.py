@@ -10,6 +10,7 @@ import torch
 from comfy_kitchen.checks.case import Case, Inputs, eager
 from comfy_kitchen.checks.gemm import DEEP_K, DEEP_M, DEEP_N, EVERY_TILE, LIMIT, K, N, every_launch, gated_residual
 from comfy_kitchen.checks.quant.quantizers import w4a8_weight
+from comfy_kitchen.ops.common.chunking import roundup
 from comfy_kitchen.runtime import devices
 
 _NIBBLE_LIMIT = 2 * LIMIT
@@ -45,6 +46,11 @@ def prequantized(inputs: Inputs) -> Iterator[Case]:
     if launches := every_launch(inputs, "int8"):
         deep = *eager("quantize_linear_input", inputs.floats(DEEP_M, DEEP_K)), *_int8_layer(inputs, DEEP_N, DEEP_K)
         yield Case("int8_linear_prequantized", deep, label=EVERY_TILE, contexts=launches)
+        n = roundup(DEEP_N, 32)  # which Hopper's kernel needs
+        term = {"low_rank_input": inputs.floats(DEEP_M, 40), "low_rank_up": inputs.floats(n, 40, std=0.2)}
+        deep = *deep[:2], *_int8_layer(inputs, n, DEEP_K)
+        options = term | gated_residual(inputs, DEEP_M, n)
+        yield Case("int8_linear_prequantized", deep, options, "low rank", contexts=launches)
 
 
 def fp8(inputs: Inputs) -> Iterator[Case]:

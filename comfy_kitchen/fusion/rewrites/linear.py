@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from comfy_kitchen.fusion import steps
 from comfy_kitchen.fusion.graph import Graph, Node
+from comfy_kitchen.fusion.rewrites.low_rank import take_factors
 from comfy_kitchen.fusion.rewrites.matching import (
     MIN_ROWS_OF_A_GEMM,
     are_alike,
@@ -16,6 +17,7 @@ from comfy_kitchen.fusion.rewrites.matching import (
     aten,
     has_fused_kernels,
     has_vectors,
+    is_reshaped,
     views_of,
 )
 from comfy_kitchen.fusion.rewrites.rowwise import can_absorb, chain_of
@@ -25,15 +27,10 @@ from comfy_kitchen.ops.rowwise.fused import FUSED_ROWWISE
 from comfy_kitchen.runtime.dtypes import FLOATS
 
 
-def _is_reshaped(view: View, whole: View) -> bool:
-    """Whether the two differ at most in their leading axes."""
-    return view.covers_buffer and view.is_contiguous and whole.is_contiguous and view.shape[-1] == whole.shape[-1]
-
-
 def _prologue(graph: Graph, x: View, consumer: Node) -> dict[str, Any]:
     """The arguments of `fused_rowwise` that make the rows of x, though perhaps with other leading axes."""
     producer = graph.producer(x, consumer)
-    if producer is not None and _is_reshaped(x, producer.targets[0]):
+    if producer is not None and is_reshaped(x, producer.targets[0]):
         if can_absorb(graph, producer, consumer):
             return {name: item for name, item in producer.kwargs.items() if name != "out"}
         if producer.op is aten.cat.default:
@@ -93,9 +90,29 @@ def _fuse_fp8(graph: Graph, node: Node, quantizers: _Quantizers) -> None:
         scale = One(torch.float32, x.device)
     elif not (isinstance(scale, View) and (scale.numel, scale.dtype, scale.device) == (1, torch.float32, x.device)):
         return
+    factors = take_factors(graph, layers[0], node)
     codes = quantizers.before(node, x, torch.float8_e4m3fn, fp8_scale=scale).kwargs["out"]
-    arguments = _with_rows_of(codes, x), scale, weight, bias, x.dtype
-    graph.replace(layers[0], Node(steps.fp8_linear, arguments, results=layers[0].results))
+    arguments = _with_rows_of(codes, x), scale, weight, bias, x.dtype, *(factors or ())
+    fusions = frozenset({"LoRA on the FP8 input"} if factors else ())
+    graph.replace(layers[0], Node(steps.fp8_linear, arguments, results=layers[0].results, fusions=fusions))
+
+
+def _fuse_integer(graph: Graph, node: Node, quantizers: _Quantizers, x: View, layer: dict[str, Any]) -> None:
+    form = layer["weight"].buffer.quantized
+    factors = take_factors(graph, node, node) if form.takes_low_rank else None
+    made = quantizers.before(node, x, torch.int8, group_size=form.rotation).kwargs
+    codes, scales = _with_rows_of(made["out"], x), _with_rows_of(made["row_scales"], x)
+    layer = layer | {"x": codes, "x_scales": scales, "rotation": form.rotation}
+    if factors is None:
+        graph.replace(node, Node.flexible(steps.linear, **layer))
+        return
+    up, down = factors
+    hidden = View.new((*x.shape[:-1], down.shape[0]), x.dtype, x.device)
+    graph.replace(
+        node,
+        Node(steps.low_rank_input, (codes, scales, form.rotation, down), results=[hidden]),
+        Node.flexible(steps.linear, frozenset({"LoRA in the epilogue"}), hidden=hidden, up=up, **layer),
+    )
 
 
 def _fuse_linear(graph: Graph, node: Node, quantizers: _Quantizers) -> None:
@@ -113,9 +130,7 @@ def _fuse_linear(graph: Graph, node: Node, quantizers: _Quantizers) -> None:
     if form is None and weight.dtype == x.dtype:
         graph.replace(node, Node.flexible(steps.linear, x=x, **layer))
     elif form is not None and 0 < (form.rotation or 0) <= MAX_NATIVE_GROUP and has_vectors(x):
-        made = quantizers.before(node, x, torch.int8, group_size=form.rotation).kwargs
-        codes, scales = _with_rows_of(made["out"], x), _with_rows_of(made["row_scales"], x)
-        graph.replace(node, Node.flexible(steps.linear, x=codes, x_scales=scales, rotation=form.rotation, **layer))
+        _fuse_integer(graph, node, quantizers, x, layer)
 
 
 def fuse_prologues(graph: Graph) -> None:
@@ -132,10 +147,12 @@ def _with_epilogue(graph: Graph, node: Node, y: View, residual: View) -> Node | 
     if layer is None or layer.op is not steps.linear or "residual" in layer.kwargs or residual.is_broadcast:
         return None
     if not (
-        _is_reshaped(y, layer.kwargs["out"]) and graph.is_only_for(y.buffer, node) and residual.buffer is not y.buffer
+        is_reshaped(y, layer.kwargs["out"]) and graph.is_only_for(y.buffer, node) and residual.buffer is not y.buffer
     ):
         return None
-    inputs = {name: _with_rows_of(layer.kwargs[name], y) for name in ("x", "x_scales") if name in layer.kwargs}
+    inputs = {
+        name: _with_rows_of(layer.kwargs[name], y) for name in ("x", "x_scales", "hidden") if name in layer.kwargs
+    }
     if not all(view and view.buffer is not out.buffer for view in inputs.values()):
         return None
     terms = {"residual": residual, "out": out} | ({"gate": gate} if gate else {})
@@ -146,7 +163,7 @@ def _with_epilogue(graph: Graph, node: Node, y: View, residual: View) -> Node | 
     if (batch > 1 and tokens < MIN_ROWS_OF_A_GEMM) or (gate and tokens > 1 and batches[-1].strides[1]):
         return None
     fusion = "gate + residual in the epilogue" if gate else "residual in the epilogue"
-    return Node.flexible(steps.linear, frozenset({fusion}), **layer.kwargs | inputs | terms)
+    return Node.flexible(steps.linear, layer.fusions | {fusion}, **layer.kwargs | inputs | terms)
 
 
 def _with_gelu(graph: Graph, node: Node) -> Node | None:
@@ -156,7 +173,7 @@ def _with_gelu(graph: Graph, node: Node) -> Node | None:
     if layer is None or layer.op is not steps.linear or layer.kwargs.keys() != {"x", "weight", "bias", "out"}:
         return None
     x, weight, bias = (layer.kwargs[name] for name in ("x", "weight", "bias"))
-    is_whole = _is_reshaped(y, layer.kwargs["out"]) and _is_reshaped(out, y) and graph.is_only_for(y.buffer, node)
+    is_whole = is_reshaped(y, layer.kwargs["out"]) and is_reshaped(out, y) and graph.is_only_for(y.buffer, node)
     is_fresh = graph.is_private(out.buffer) and graph.writers(out.buffer) == [node]
     rows, result = (
         x.reshape((x.numel // x.shape[-1], x.shape[-1])),

@@ -19,7 +19,7 @@ from comfy_kitchen.ops.rowwise.fused import FUSED_ROWWISE
 from comfy_kitchen.ops.rowwise.norm_rope import NORM_ROPE
 
 _TERMS = {"multiplier", "weight", "bias", "scale", "shift", "table"}
-_LINEAR_ROWS = ("x", "x_scales", "residual", "gate", "out")
+_LINEAR_ROWS = ("x", "x_scales", "hidden", "residual", "gate", "out")
 
 
 def _in_batches(node: Node, names: list[str], min_tokens: int = 1) -> tuple[list[Node], dict[str, Any], list[Node]]:

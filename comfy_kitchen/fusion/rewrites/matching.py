@@ -42,6 +42,11 @@ def has_vectors(view: View) -> bool:
     return is_whole and all(step % VECTOR == 0 for step in (view.offset, *(stride for _, stride in leading)))
 
 
+def is_reshaped(view: View, whole: View) -> bool:
+    """Whether the two differ at most in their leading axes."""
+    return view.covers_buffer and view.is_contiguous and whole.is_contiguous and view.shape[-1] == whole.shape[-1]
+
+
 def are_alike(out: View, *operands: View) -> bool:
     return all(has_vectors(view) and (view.dtype, view.device) == (out.dtype, out.device) for view in (out, *operands))
 

@@ -41,6 +41,8 @@ MMA_TILES = {
     (32, 32): Cost(1730, 1100, 750),
 }
 INT4_TILES = {tile: MMA_TILES[tile] for tile in [(128, 256), (128, 128), (64, 64)]}
+# The same kernels with a low-rank term in their epilogue.
+LOW_RANK_BINDINGS = {"gemm_sm90": "int8_low_rank_gemm_sm90", "int8_gemm_mma": "int8_low_rank_gemm_mma"}
 # The bindings that split K, with their tiles. Their options are a tile and the count of splits.
 SPLIT_K_TILES = {"int8_split_k_mma": [(128, 128), (64, 128), (64, 64)], "int4_split_k_mma": [(64, 128), (64, 64)]}
 _SPLITS = (2, 3, 4)
@@ -102,6 +104,12 @@ def _mma(
 
 _int8_mma = functools.partial(_mma, "int8_gemm_mma", "int8_split_k_mma", MMA_TILES)
 _int4_mma = functools.partial(_mma, "int4_gemm_mma", "int4_split_k_mma", INT4_TILES)
+
+
+def has_low_rank_kernel(launch: Launch, n: int) -> bool:
+    if launch.binding == "gemm_sm90":
+        return n % 32 == 0
+    return launch.binding in LOW_RANK_BINDINGS and launch.options != min(MMA_TILES)
 
 
 def takes_gemv(info: DeviceInfo, m: int) -> bool:

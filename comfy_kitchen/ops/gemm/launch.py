@@ -10,8 +10,8 @@ from comfy_kitchen.ops.common.chunking import chunks, roundup, scratch_chunks
 from comfy_kitchen.ops.common.strides import VECTOR_BYTES, aligned
 from comfy_kitchen.ops.gemm.epilogue import EpilogueArguments
 from comfy_kitchen.ops.gemm.heuristics import SPLIT_K_TILES, Launch
+from comfy_kitchen.runtime import scratch
 from comfy_kitchen.runtime.kernels import Kernels
-from comfy_kitchen.runtime.scratch import scratch_bytes
 
 HALVES = (torch.float16, torch.bfloat16)
 CHUNK_ROWS = 256
@@ -23,7 +23,7 @@ _MAX_STRIDE_BYTES = 1 << 22
 def weight_chunks(n: int, row_bytes: int, share: int = 1) -> list[slice]:
     """Even chunks of a weight's rows that fit into one `share` of the scratch memory, in whole tiles. At least one."""
     parts = scratch_chunks(n, row_bytes, CHUNK_ROWS, share=share, even=True) or [slice(0, 0)]
-    if len(parts) > 1 and (step := roundup(parts[0].stop, _ROUND_ROWS)) * row_bytes * share <= scratch_bytes():
+    if len(parts) > 1 and (step := roundup(parts[0].stop, _ROUND_ROWS)) * row_bytes * share <= scratch.scratch_bytes():
         return chunks(n, step)
     return parts
 

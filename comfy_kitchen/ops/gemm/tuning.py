@@ -55,6 +55,11 @@ class Gemm:
         chosen = self._settled.get(a.get_device()) or self._choose(kernels, a, weight, epilogue)
         launch(kernels, chosen, a, weight, epilogue)
 
+    def ranked(self, kernels: Kernels, a: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> list[Launch]:
+        """The launch that a call would get, and then all by their estimate."""
+        chosen = self._settled.get(a.get_device()) or self._choose(kernels, a, weight, epilogue)
+        return [chosen, *self.launches]
+
     def tune(self, kernels: Kernels, a: Tensor, weight: Tensor, epilogue: Epilogue, seconds: float) -> Choice | None:
         """On the current device. The caller stores the result."""
         if not (times := timing.time_launches(kernels, self.launches, a, weight, epilogue, seconds)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from comfy_kitchen.constraints import MinDims, ParamConstraint
 from comfy_kitchen.ops.common.planning import Planned, Run, by_name
 from comfy_kitchen.ops.common.strides import aligned
 from comfy_kitchen.ops.common.validation import INT8_MATRIX, require_count, require_shape
-from comfy_kitchen.ops.gemm.integer_gemm import Int8Weight, IntegerLayer, IntegerWeight, Weight, plan_integer_layer
-from comfy_kitchen.ops.gemm.layer import DEFAULT_DTYPE, check_layer, layer_shape
+from comfy_kitchen.ops.gemm.epilogue import epilogue_for
+from comfy_kitchen.ops.gemm.integer_gemm import Int8Weight, IntegerWeight, plan_integer_layer
+from comfy_kitchen.ops.gemm.layer import DEFAULT_DTYPE, check_layer, layer_result, layer_shape
+from comfy_kitchen.ops.gemm.low_rank import LowRank, fits_the_epilogue, gemm_with_low_rank
 from comfy_kitchen.ops.quant.w4a4 import Int4Weight
 from comfy_kitchen.ops.quant.w4a8.format import STORED_PARAMS, Stored
 from comfy_kitchen.ops.quant.w4a8.linear import W4A8Weight
@@ -27,9 +29,10 @@ _ANY_ROTATION = 4
 _PARAMS = {
     "codes": ParamConstraint(frozenset({torch.int8}), shape_rules=(MinDims(1),)),
     "scales": ParamConstraint(frozenset({torch.float32})),
-    **{name: floats() for name in ("bias", "out_dtype", "residual", "residual_scale")},
+    **{name: floats() for name in ("bias", "out_dtype", "residual", "residual_scale", "low_rank_input", "low_rank_up")},
 }
 _TAIL_SCHEMA = "Tensor? bias=None, SymInt output_dtype_code=2, Tensor? residual=None, Tensor? residual_scale=None"
+_LOW_RANK_SCHEMA = "Tensor? low_rank_input=None, Tensor? low_rank_up=None"
 
 
 def int8_linear_prequantized(
@@ -42,6 +45,8 @@ def int8_linear_prequantized(
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
     weight_nibbles: bool = False,
+    low_rank_input: Tensor | None = None,
+    low_rank_up: Tensor | None = None,
     *,
     out: Tensor | None = None,
     backend: str | None = None,
@@ -60,12 +65,26 @@ def int8_linear_prequantized(
         residual: Float, broadcasting to (..., N).
         residual_scale: Float, with 1 or N elements: the gate. A residual requires it.
         weight_nibbles: Whether the weight is that of ConvRot W4A4: signed nibbles.
+        low_rank_input: (..., rank) in `out_dtype`, such as a LoRA's `x @ down.T`.
+        low_rank_up: (N, rank) in `out_dtype`. `low_rank_input @ low_rank_up.T` is added with the bias, before the gate.
 
     Returns:
         (..., N) in `out_dtype`.
     """
     return _INT8_LINEAR.into(
-        out, backend, codes, scales, weight, weight_scale, bias, out_dtype, residual, residual_scale, weight_nibbles
+        out,
+        backend,
+        codes,
+        scales,
+        weight,
+        weight_scale,
+        bias,
+        out_dtype,
+        residual,
+        residual_scale,
+        weight_nibbles,
+        low_rank_input,
+        low_rank_up,
     )
 
 
@@ -81,6 +100,8 @@ def w4a8_int8_linear_prequantized(
     out_dtype: torch.dtype | None = None,
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
+    low_rank_input: Tensor | None = None,
+    low_rank_up: Tensor | None = None,
     *,
     out: Tensor | None = None,
     backend: str | None = None,
@@ -101,6 +122,8 @@ def w4a8_int8_linear_prequantized(
         out_dtype: The float dtype of the result. None means bfloat16.
         residual: Float, broadcasting to (..., N).
         residual_scale: Float, with 1 or N elements: the gate. A residual requires it.
+        low_rank_input: (..., rank) in `out_dtype`, such as a LoRA's `x @ down.T`.
+        low_rank_up: (N, rank) in `out_dtype`. `low_rank_input @ low_rank_up.T` is added with the bias, before the gate.
 
     Returns:
         (..., N) in `out_dtype`.
@@ -119,6 +142,8 @@ def w4a8_int8_linear_prequantized(
         out_dtype,
         residual,
         residual_scale,
+        low_rank_input,
+        low_rank_up,
     )
 
 
@@ -132,6 +157,8 @@ class PrequantizedInt8Call(NamedTuple):
     residual: Tensor | None
     residual_scale: Tensor | None
     weight_nibbles: bool
+    low_rank_input: Tensor | None
+    low_rank_up: Tensor | None
 
 
 class PrequantizedW4A8Call(NamedTuple):
@@ -146,6 +173,8 @@ class PrequantizedW4A8Call(NamedTuple):
     out_dtype: torch.dtype | None
     residual: Tensor | None
     residual_scale: Tensor | None
+    low_rank_input: Tensor | None
+    low_rank_up: Tensor | None
 
     @property
     def weight(self) -> Stored:
@@ -156,11 +185,36 @@ class PrequantizedW4A8Call(NamedTuple):
         return self.s_channel
 
 
-def _check(call: PrequantizedInt8Call | PrequantizedW4A8Call, n: int, k: int) -> None:
+Call = TypeVar("Call", PrequantizedInt8Call, PrequantizedW4A8Call)
+
+
+def low_rank_of(call: Call) -> LowRank | None:
+    return (
+        None
+        if call.low_rank_input is None or call.low_rank_up is None
+        else LowRank(call.low_rank_input, call.low_rank_up)
+    )
+
+
+def _check_low_rank(call: Call, n: int) -> None:
+    if (term := low_rank_of(call)) is None:
+        if call.low_rank_input is not None or call.low_rank_up is not None:
+            raise ValueError("low_rank_input, low_rank_up: one requires the other")
+        return
+    if term.up.ndim != 2 or term.up.shape[0] != n:
+        raise ValueError(f"low_rank_up: must be a matrix of the weight's {n} rows, not shape {tuple(term.up.shape)}")
+    require_shape("low_rank_input", term.input, layer_shape(call.codes, term.up.shape[1]), ValueError)
+    for name, factor in zip(term._fields, term, strict=True):
+        if factor.dtype != (dtype := call.out_dtype or DEFAULT_DTYPE):
+            raise ValueError(f"low_rank_{name}: dtype must be the result's, {dtype}, not {factor.dtype}")
+
+
+def _check(call: Call, n: int, k: int) -> None:
     if call.codes.shape[-1] != k:
         raise ValueError(f"codes: must have {k} columns, as the weight has, not shape {tuple(call.codes.shape)}")
     require_shape("scales", call.scales, layer_shape(call.codes, 1), ValueError)
     check_layer(call.codes, n, k, call.bias, residual=call.residual, residual_scale=call.residual_scale)
+    _check_low_rank(call, n)
 
 
 def _check_int8(call: PrequantizedInt8Call) -> None:
@@ -178,10 +232,8 @@ def _result(call: PrequantizedInt8Call | PrequantizedW4A8Call) -> tuple[tuple[in
     return layer_shape(call.codes, call.weight.shape[0]), call.out_dtype or DEFAULT_DTYPE
 
 
-def _plan_layer(
-    kernels: Kernels | None, weight_format: IntegerWeight[Weight], example: PrequantizedInt8Call | PrequantizedW4A8Call
-) -> IntegerLayer[Weight]:
-    return plan_integer_layer(
+def _plan(kernels: Kernels | None, weight_format: IntegerWeight[Any], example: Call) -> Run[Call, Tensor]:
+    layer = plan_integer_layer(
         kernels,
         weight_format,
         example.codes,
@@ -192,26 +244,30 @@ def _plan_layer(
         residual=example.residual,
     )
 
-
-def _plan_int8(kernels: Kernels | None, example: PrequantizedInt8Call) -> Run[PrequantizedInt8Call, Tensor]:
-    weight_format: IntegerWeight[Tensor] = Int4Weight() if example.weight_nibbles else Int8Weight()
-    layer = _plan_layer(kernels, weight_format, example)
-
-    def run(call: PrequantizedInt8Call, out: Tensor | None) -> Tensor:
+    def run(call: Call, out: Tensor | None) -> Tensor:
         codes, scales = aligned(call.codes), call.scales.contiguous()
         return layer(codes, scales, call.weight, call.weight_scale, call.bias, call.residual, call.residual_scale, out)
 
-    return run
+    def run_with_low_rank(call: Call, out: Tensor | None) -> Tensor:
+        codes, scales, term = aligned(call.codes), call.scales.contiguous(), low_rank_of(call)
+        assert term is not None
+        if kernels is not None and fits_the_epilogue(kernels, codes, term, call.residual, out):
+            out = layer_result(codes, len(term.up), term.up.dtype) if out is None else out
+            epilogue = epilogue_for(out, call.bias, call.residual, call.residual_scale, scales, call.weight_scale)
+            gemm_with_low_rank(kernels, weight_format, codes, call.weight, term, epilogue)
+            return out
+        y = layer(codes, scales, call.weight, call.weight_scale, call.bias, None, None, None)
+        return term.add_to(y, call.residual, call.residual_scale, out)
+
+    return run if example.low_rank_up is None else run_with_low_rank
+
+
+def _plan_int8(kernels: Kernels | None, example: PrequantizedInt8Call) -> Run[PrequantizedInt8Call, Tensor]:
+    return _plan(kernels, Int4Weight() if example.weight_nibbles else Int8Weight(), example)
 
 
 def _plan_w4a8(kernels: Kernels | None, example: PrequantizedW4A8Call) -> Run[PrequantizedW4A8Call, Tensor]:
-    layer = _plan_layer(kernels, W4A8Weight(), example)
-
-    def run(call: PrequantizedW4A8Call, out: Tensor | None) -> Tensor:
-        codes, scales = aligned(call.codes), call.scales.contiguous()
-        return layer(codes, scales, call.weight, call.s_channel, call.bias, call.residual, call.residual_scale, out)
-
-    return run
+    return _plan(kernels, W4A8Weight(), example)
 
 
 _INT8_PLAN, _W4A8_PLAN = Planned(PrequantizedInt8Call, _plan_int8), Planned(PrequantizedW4A8Call, _plan_w4a8)
@@ -220,7 +276,7 @@ _INT8_LINEAR = Op(
     int8_linear_prequantized,
     family="prequantized",
     schema="int8_linear_prequantized(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scale,"
-    f" {_TAIL_SCHEMA}, bool weight_nibbles=False) -> Tensor",
+    f" {_TAIL_SCHEMA}, bool weight_nibbles=False, {_LOW_RANK_SCHEMA}) -> Tensor",
     params={**_PARAMS, "weight": INT8_MATRIX, "weight_scale": floats()},
     check=by_name(PrequantizedInt8Call, _check_int8),
     eager=_INT8_PLAN.eager,
@@ -235,7 +291,7 @@ _W4A8_LINEAR = Op(
     w4a8_int8_linear_prequantized,
     family="prequantized",
     schema="w4a8_int8_linear_prequantized(Tensor codes, Tensor scales, Tensor qdata, Tensor s_rel, Tensor s_channel,"
-    f" Tensor? codebook=None, SymInt group_size=16, {_TAIL_SCHEMA}) -> Tensor",
+    f" Tensor? codebook=None, SymInt group_size=16, {_TAIL_SCHEMA}, {_LOW_RANK_SCHEMA}) -> Tensor",
     params={**_PARAMS, **{name: rule for name, rule in STORED_PARAMS.items() if name != "correction"}},
     check=by_name(PrequantizedW4A8Call, _check_w4a8),
     eager=_W4A8_PLAN.eager,

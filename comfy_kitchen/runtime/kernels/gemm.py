@@ -81,6 +81,43 @@ class GemmKernels(Protocol):
     ) -> None:
         """INT8. An int32 `out` gets the accumulator itself."""
 
+    def int8_low_rank_gemm_mma(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        tile_m: int,
+        tile_n: int,
+        low_rank_input: Tensor,
+        low_rank_up: Tensor,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """Adds `low_rank_input @ low_rank_up.T` with the bias. Both have the 16-bit dtype of `out` and `residual`."""
+
+    def int8_low_rank_gemm_sm90(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        num_sms: int,
+        tile_m: int,
+        tile_n: int,
+        low_rank_input: Tensor,
+        low_rank_up: Tensor,
+        row_scales: Tensor | None,
+        weight_scale: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        residual_scale: Tensor | None,
+        out: Tensor,
+        /,
+    ) -> None:
+        """The same, for a weight with a multiple of 32 rows."""
+
     def int4_gemm_mma(
         self,
         a: Tensor,

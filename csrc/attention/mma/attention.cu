@@ -7,6 +7,9 @@
 #include "core/cp_async.cuh"
 #include "core/mma.cuh"
 
+#ifndef X_L
+#define X_L 1
+#endif
 #ifndef X_P
 #define X_P 4
 #endif
@@ -115,15 +118,16 @@ CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kTakesBias> (&rows)[kQueryBlocks], con
   for (int tile = 0; tile < kHeadDim / 8; ++tile) {
     uint32_t b[4];
 #if X_AHEAD
-    if (kQueryBlocks == 1 && kIsTight && tile % 4 == 0) ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
+    if (kQueryBlocks == 1 && kIsTight && tile % 4 == 0)
+      ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
 #endif
     if (tile % 4 == 0) limit_hoisting();
     if (kHeadDim >= (kTakesBias ? 256 : 128) && tile > 0 && tile % kPause == 0)
       limit_reordering(kQueryBlocks > 1 ? warp_any(weights[0].zero) : weights[0].zero);
 #if X_AHEAD
- if (!(kQueryBlocks == 1 && kIsTight && tile % 4 == 0))
+    if (!(kQueryBlocks == 1 && kIsTight && tile % 4 == 0))
 #endif
-    ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
+      ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) {
       int32_t mma_acc[4] = {};
@@ -181,10 +185,11 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
 
 #pragma unroll 1
   for (int step = 0; position < end; ++step) {
+    const int next = after(position);
     const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(*source_of(position).meta, !kIsDense && position >= reached)}};
     await_loads();
     if constexpr (kStages > 1) {
-      if constexpr (kIsDense) load(step + 1, position + 1, true, true);
+      if constexpr (kIsDense) load(step + 1, next, true, true);
     } else {
       load(step, position, !kIsAsync, true);
       if constexpr (!kIsAsync) await_loads();
@@ -193,9 +198,8 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) shifted[q][0].reset();
     gemm_qk(shifted, queries, stage_of(step));
-    // Finding the next block takes a while, and fills the wait for these scores.
-    position = after(position);
-    if constexpr (kStages > 1 && !kIsDense) load(step + 1, position, true, true);
+    // Here, and not right after the barrier, issuing the loads fills the wait for the scores.
+    if constexpr (kStages > 1 && !kIsDense && X_L < 3) load(step + 1, next, true, X_L == 1);
     // One branch for all query blocks lets their chains of shuffles overlap.
     if (!warp_any(!rows[0].is_unmasked(problem, infos))) {
 #pragma unroll
@@ -206,8 +210,9 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
     }
     if constexpr (kIsAsync && kStages == 1) {
       await_loads();
-      load(step + 1, position, true, false);
+      load(step + 1, next, true, false);
     }
+    if constexpr (kStages > 1 && !kIsDense && X_L > 1) load(step + 1, next, X_L == 3, true);
     Probs<1> probs[kQueryBlocks];
     StepWeights weights[kQueryBlocks];
 #pragma unroll
@@ -215,6 +220,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) weights[q] = rows[q].softmax.weigh(probs[q]);
     gemm_pv(rows, probs, weights, stage_of(step) + kBytes);
+    position = next;
   }
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q) {

@@ -75,8 +75,9 @@ class EpilogueLoader {
   float row_scale_;
 };
 
-// A warp's kFragsM x kFragsN fragments of 16 x 8, taken in strips of 16 x 32.
-template <class Acc, int kFragsM, int kFragsN, class Smem>
+// A warp's kFragsM x kFragsN fragments of 16 x 8, taken in strips of 16 x 32. With kIsScaled, they have
+// been through `scale`.
+template <class Acc, int kFragsM, int kFragsN, class Smem, bool kIsScaled = false>
 class WarpEpilogue {
  public:
   using Accumulators = Acc[kFragsM][kFragsN][4];
@@ -99,6 +100,27 @@ class WarpEpilogue {
     }
   }
 
+  // For a result and a residual of T, with rows of whole vectors.
+  template <class T>
+  CK_DEVICE void store_as(const Accumulators& acc) const {
+    if (order_.is_interleaved) {
+      epilogue_.has_residual() ? store_vectorized<T, true, true>(acc) : store_vectorized<T, false, true>(acc);
+    } else {
+      epilogue_.has_residual() ? store_vectorized<T, true, false>(acc) : store_vectorized<T, false, false>(acc);
+    }
+  }
+
+  // Applies the scales and the bias.
+  CK_DEVICE void scale(const Accumulators& acc, float (&sums)[kFragsM][kFragsN][4]) const {
+#pragma unroll
+    for (int pair = 0; pair < 2 * kFragsM * kFragsN; ++pair) {
+      const int j = pair / (2 * kFragsM), i = pair / 2 % kFragsM, half = pair % 2;
+      const float2 y = scaled(acc[i][j][2 * half], acc[i][j][2 * half + 1], row_of(i * kStripsN, half),
+                              first_column(0) + 8 * j + 2 * quad_lane());
+      sums[i][j][2 * half] = y.x, sums[i][j][2 * half + 1] = y.y;
+    }
+  }
+
  private:
   static constexpr int kStripsN = kFragsN / 4, kStrips = kFragsM * kStripsN;
   static constexpr int kBatch = kStrips < 4 ? kStrips : 4;
@@ -112,24 +134,19 @@ class WarpEpilogue {
   CK_DEVICE int first_column(int strip) const { return warp_.column + strip % kStripsN * 32; }
 
   CK_DEVICE float2 scaled(Acc first, Acc second, int row, int column) const {
-    const float4 scale_bias = epilogue_smem_.scales_and_biases[column / 2];
-    const float row_scale = epilogue_smem_.row_scales[row];
-    return {Epilogue::scaled(first, row_scale, scale_bias.x, scale_bias.y),
-            Epilogue::scaled(second, row_scale, scale_bias.z, scale_bias.w)};
+    if constexpr (kIsScaled) {
+      return {first, second};
+    } else {
+      const float4 scale_bias = epilogue_smem_.scales_and_biases[column / 2];
+      const float row_scale = epilogue_smem_.row_scales[row];
+      return {Epilogue::scaled(first, row_scale, scale_bias.x, scale_bias.y),
+              Epilogue::scaled(second, row_scale, scale_bias.z, scale_bias.w)};
+    }
   }
 
   CK_DEVICE float2 with_residual(float2 y, float2 residual, int column) const {
     const float2 scales = epilogue_smem_.residual_scales[column / 2];
     return {fmaf(scales.x, y.x, residual.x), fmaf(scales.y, y.y, residual.y)};
-  }
-
-  template <class T>
-  CK_DEVICE void store_as(const Accumulators& acc) const {
-    if (order_.is_interleaved) {
-      epilogue_.has_residual() ? store_vectorized<T, true, true>(acc) : store_vectorized<T, false, true>(acc);
-    } else {
-      epilogue_.has_residual() ? store_vectorized<T, true, false>(acc) : store_vectorized<T, false, false>(acc);
-    }
   }
 
   // A lane's vectors of 8 adjacent columns, which it has if they are interleaved, or else after a transposition.

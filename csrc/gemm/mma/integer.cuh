@@ -46,29 +46,30 @@ struct IntegerMma {
   }
 };
 
-template <class Tile>
+template <class Tile, class Terms>
 struct IntegerParams {
   Operands<Tile> operands;
-  Epilogue epilogue;
+  Terms epilogue;
 };
 
-template <class Element, class Tile>
+template <class Element, class Tile, class Terms>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kMinBlocksPerSm)
-    integer_kernel(const IntegerParams<Tile> params) {
+    integer_kernel(const IntegerParams<Tile, Terms> params) {
   IntegerMma<Element, Tile> warp_mma;
   gemm_tile(params.operands, params.epilogue, params.operands.scheduler[blockIdx.x], warp_mma);
 }
 
 // The largest tile takes so long that a last wave with few of them wastes much of the GPU. Those are cut in quarters.
+template <class Terms>
 struct QuarteredParams {
   Operands<LargestTile> operands;
   Operands<MediumTile> of_quarters;
   uint32_t whole_tiles;
-  Epilogue epilogue;
+  Terms epilogue;
 };
 
-template <class Element>
-__global__ void __launch_bounds__(LargestTile::kThreads, 1) quartered_kernel(const QuarteredParams params) {
+template <class Element, class Terms>
+__global__ void __launch_bounds__(LargestTile::kThreads, 1) quartered_kernel(const QuarteredParams<Terms> params) {
   static_assert(MediumTile::kThreads == LargestTile::kThreads && 2 * MediumTile::kM == LargestTile::kM &&
                 2 * MediumTile::kN == LargestTile::kN);
   static_assert(kSmemBytes<MediumTile, IntegerMma<Element, MediumTile>> <=
@@ -94,12 +95,13 @@ Operands<Tile> plain_operands(const View& a, const View& weight) {
           schedule_tiles<Tile>(a.rows(), weight.rows(), a.columns())};
 }
 
-template <class Element, class Tile>
+template <class Element, class Tile, class Terms = Epilogue>
 struct IntegerLaunch {
   View a, weight;
-  Epilogue epilogue;
+  Terms epilogue;
+  const char* name = kIntegerPlan<Element>.kernel;
 
-  Plan plan() const { return kIntegerPlan<Element>; }
+  Plan plan() const { return {"mma", name}; }
 
   void operator()(Stream stream) const {
     const Operands<Tile> operands = plain_operands<Tile>(a, weight);
@@ -108,10 +110,11 @@ struct IntegerLaunch {
       const int64_t sms = current_gpu().multiprocessors, last_wave = tiles % sms;
       const int64_t cut = tiles > sms && 2 * last_wave <= sms ? last_wave : 0;
       launch_tiles<Tile, IntegerMma<Element, Tile>>(
-          quartered_kernel<Element>, tiles + 3 * cut, stream,
+          quartered_kernel<Element, Terms>, tiles + 3 * cut, stream,
           {operands, plain_operands<MediumTile>(a, weight), static_cast<uint32_t>(tiles - cut), epilogue});
     } else {
-      launch_tiles<Tile, IntegerMma<Element, Tile>>(integer_kernel<Element, Tile>, tiles, stream, {operands, epilogue});
+      launch_tiles<Tile, IntegerMma<Element, Tile>>(integer_kernel<Element, Tile, Terms>, tiles, stream,
+                                                    {operands, epilogue});
     }
   }
 };

@@ -261,10 +261,10 @@ CK_DEVICE void mainloop(const Operands<Tile, A>& operands, TileCoord tile, uint3
 }
 
 // The whole kernel. WarpMma also has `acc`, and finalize(tile), which runs between the mainloop and the epilogue. With
-// kPrefetchesEpilogue, the epilogue's scales are loaded into registers before the mainloop.
-template <class Tile, class A, class WarpMma>
-CK_DEVICE void gemm_tile(const Operands<Tile, A>& operands, const Epilogue& epilogue, TileCoord tile,
-                         WarpMma& warp_mma) {
+// kPrefetchesEpilogue, the epilogue's scales are loaded into registers before the mainloop. Terms is an Epilogue, or
+// derives from it and has a `warp_epilogue` of its own.
+template <class Tile, class A, class Terms, class WarpMma>
+CK_DEVICE void gemm_tile(const Operands<Tile, A>& operands, const Terms& epilogue, TileCoord tile, WarpMma& warp_mma) {
   extern __shared__ __align__(128) uint8_t smem[];
   constexpr ColumnOrder kOrder{WarpMma::kInterleavesColumns};
   if constexpr (!WarpMma::kPrefetchesEpilogue) mainloop(operands, tile, smem_address(smem), warp_mma);

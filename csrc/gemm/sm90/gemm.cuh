@@ -29,13 +29,13 @@ struct Tile {
   static_assert(kSmemBytes <= kHopperSmemBytes);
 };
 
-template <class Tile>
+template <class Tile, class Terms>
 struct Params {
   TensorMap a, weight;
   TileScheduler<Tile::kM, Tile::kN> scheduler;
   int k_bytes;
   ColumnOrder order;
-  Epilogue epilogue;
+  Terms epilogue;
 };
 
 // A stage and phase of the pipeline. Each stage has a full and an empty barrier.
@@ -63,13 +63,13 @@ class Pipeline {
   uint32_t smem_, stage_ = 0, phase_ = 0;
 };
 
-template <class Tile, class Body>
-CK_DEVICE void for_each_tile(const Params<Tile>& params, Body body) {
+template <class Tile, class Terms, class Body>
+CK_DEVICE void for_each_tile(const Params<Tile, Terms>& params, Body body) {
   for (uint32_t index = blockIdx.x; index < params.scheduler.count(); index += gridDim.x) body(params.scheduler[index]);
 }
 
-template <class Tile>
-CK_DEVICE void producer(const Params<Tile>& params, Pipeline<Tile> pipeline) {
+template <class Tile, class Terms>
+CK_DEVICE void producer(const Params<Tile, Terms>& params, Pipeline<Tile> pipeline) {
   for_each_tile(params, [&](TileCoord tile) {
     for (int byte = 0; byte < params.k_bytes; byte += kSwizzleBytes, pipeline.advance()) {
       pipeline.producer_acquire();
@@ -85,8 +85,8 @@ CK_DEVICE void producer(const Params<Tile>& params, Pipeline<Tile> pipeline) {
   });
 }
 
-template <class Element, class Tile>
-CK_DEVICE void consumer(const Params<Tile>& params, Pipeline<Tile> pipeline,
+template <class Element, class Tile, class Terms>
+CK_DEVICE void consumer(const Params<Tile, Terms>& params, Pipeline<Tile> pipeline,
                         typename Tile::WarpgroupEpilogueSmem& epilogue_smem, int warpgroup) {
   const int thread = threadIdx.x % kWarpgroupSize;
   const auto release = [&](Mbarrier empty) {
@@ -125,8 +125,8 @@ CK_DEVICE void consumer(const Params<Tile>& params, Pipeline<Tile> pipeline,
   });
 }
 
-template <class Element, class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, 1) gemm_kernel(const __grid_constant__ Params<Tile> params) {
+template <class Element, class Tile, class Terms>
+__global__ void __launch_bounds__(Tile::kThreads, 1) gemm_kernel(const __grid_constant__ Params<Tile, Terms> params) {
   extern __shared__ uint8_t unaligned[];
   uint8_t* const smem = unaligned + (0u - smem_address(unaligned)) % kSwizzleAlignment;
   const Pipeline<Tile> pipeline(smem_address(smem));

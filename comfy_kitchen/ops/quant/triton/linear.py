@@ -17,7 +17,7 @@ from comfy_kitchen.ops.gemm.layer import DEFAULT_DTYPE
 from comfy_kitchen.ops.gemm.triton import tiles
 from comfy_kitchen.ops.gemm.triton.int8_gemm import int8_gemm
 from comfy_kitchen.ops.quant.int8.linear import Int8Call, modulated_call, rms_modulated_call
-from comfy_kitchen.ops.quant.prequantized import PrequantizedInt8Call, PrequantizedW4A8Call
+from comfy_kitchen.ops.quant.prequantized import Call, PrequantizedInt8Call, PrequantizedW4A8Call, low_rank_of
 from comfy_kitchen.ops.quant.triton.int8_rows import quantize_input
 from comfy_kitchen.ops.quant.triton.w4a8 import to_int8
 from comfy_kitchen.ops.quant.w4a4 import Int4Weight
@@ -77,6 +77,13 @@ def _w4a8_layer(call: W4A8Call | PrequantizedW4A8Call, quantized: Quantized, out
     return _layer(call, quantized, unpack, call.s_channel, out)
 
 
+def _prequantized(call: Call, layer: Callable[[Call, Quantized, Tensor | None], Tensor], out: Tensor | None) -> Tensor:
+    rows = aligned(call.codes), call.scales.contiguous()
+    if (term := low_rank_of(call)) is None:
+        return layer(call, rows, out)
+    return term.add_to(layer(call._replace(residual=None), rows, None), call.residual, call.residual_scale, out)
+
+
 def int8_linear(*given: Any, out: Tensor | None = None) -> Tensor:
     return _int8_layer(Int8Call(*given), out)
 
@@ -96,7 +103,7 @@ def int8_linear_prequantized(*given: Any, out: Tensor | None = None) -> Tensor:
         return Int4Weight().unpack(None, call.weight, chunk, epilogue)
 
     weight = unpack_nibbles if call.weight_nibbles else _int8_weight(call.weight)
-    return _layer(call, (aligned(call.codes), call.scales.contiguous()), weight, call.weight_scale, out)
+    return _prequantized(call, lambda call, rows, out: _layer(call, rows, weight, call.weight_scale, out), out)
 
 
 def w4a8_int8_linear(*given: Any, out: Tensor | None = None) -> Tensor:
@@ -108,5 +115,4 @@ def w4a8_int8_linear(*given: Any, out: Tensor | None = None) -> Tensor:
 
 
 def w4a8_int8_linear_prequantized(*given: Any, out: Tensor | None = None) -> Tensor:
-    call = PrequantizedW4A8Call(*given)
-    return _w4a8_layer(call, (aligned(call.codes), call.scales.contiguous()), out)
+    return _prequantized(PrequantizedW4A8Call(*given), _w4a8_layer, out)
