@@ -153,27 +153,20 @@ def copy(x: Tensor, out: Tensor) -> None:
     out.copy_(x)
 
 
-def fp8_linear(
-    codes: Tensor,
-    scale: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    up: Tensor | None = None,
-    down: Tensor | None = None,
-) -> Tensor:
+def fp8_linear(codes: Tensor, scale: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     rows = as_matrix(codes)
     if isinstance(weight, QuantizedTensor):
         result = scaled_mm_fp8(rows, weight._qdata, scale, weight._params.scale, bias, dtype)
     else:
         result = functional.linear((rows.float() * scale).to(dtype), weight, bias)
-    if up is not None and down is not None:
-        missing = -len(down) % 16  # which the hardware's matmul needs
-        padded = functional.pad(down, (0, 0, 0, missing)) if missing else down
-        down_codes, params = TensorCoreFP8Layout.quantize(padded)
-        hidden = scaled_mm_fp8(rows, down_codes, scale, params.scale, None, dtype)
-        LowRank(hidden[:, : len(down)], up).add_to(result, None, None, None)
     return result if codes.ndim == 2 else result.view(*codes.shape[:-1], -1)
+
+
+def fp8_low_rank_input(codes: Tensor, scale: Tensor, down: Tensor) -> Tensor:
+    """`x @ down.T` as a matrix, from the layer's own FP8 input."""
+    missing = -len(down) % 16  # which the hardware's matmul needs
+    down_codes, params = TensorCoreFP8Layout.quantize(functional.pad(down, (0, 0, 0, missing)) if missing else down)
+    return scaled_mm_fp8(as_matrix(codes), down_codes, scale, params.scale, None, down.dtype)[:, : len(down)]
 
 
 def has_gelu_epilogue(device: torch.device, dtype: torch.dtype) -> bool:

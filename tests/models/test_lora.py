@@ -341,16 +341,18 @@ class QuantizingLinear(nn.Linear):
         return nn.functional.linear(rows, self.weight, self.bias).unflatten(0, x.shape[:-1])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+# Some CPUs pad a short rank in a step of their own.
+@pytest.mark.parametrize(
+    ("device", "rank"), [("cpu", 32), *(pytest.param("cuda", r, marks=pytest.mark.gpu) for r in (4, 32))]
+)
 @torch.no_grad()
-def test_accelerate_gives_the_factors_of_an_fp8_layer_its_codes(device):
+def test_accelerate_gives_the_factors_of_an_fp8_layer_its_codes(device, rank):
     model = nn.Sequential(*(nn.Sequential(nn.GELU(), QuantizingLinear(256, 256)) for _ in range(2)))
-    x, layers = torch.randn(2, 40, 256, device=device, dtype=torch.bfloat16), [block[1] for block in model]
+    x, layers = torch.randn(2, 140, 256, device=device, dtype=torch.bfloat16), [block[1] for block in model]
     for layer in layers:
         layer.to(device, torch.bfloat16).requires_grad_(False)
         layer.weight = nn.Parameter(ck.tensor.QuantizedTensor.from_float(layer.weight, "TensorCoreFP8Layout"), False)
     without = model[0](x)
-    rank = 4 if device == "cuda" else 32  # some CPUs pad a shorter one in a step of its own
     ck.load_lora(model, pair("0.1", 256, 256, rank) | pair("1.1", 256, 256, rank), 0.5)
     wanted = model[0](x)
     got = ck.accelerate(model)[0](x)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from comfy_kitchen.fusion.graph import Graph
-from comfy_kitchen.fusion.rewrites import layouts, linear, lowering, norm_rope, rowwise
+from comfy_kitchen.fusion.rewrites import layouts, linear, low_rank, lowering, norm_rope, rowwise
 
 
 def rewrite(graph: Graph) -> None:
@@ -15,6 +15,7 @@ def rewrite(graph: Graph) -> None:
         linear.fuse_prologues,
         linear.fuse_epilogues,
         layouts.remove_concatenations,
+        low_rank.add_as_residuals,
         lowering.lower,
     ):
         graph.remove_dead_nodes()

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from comfy_kitchen.fusion import steps
 from comfy_kitchen.fusion.graph import Graph, Node
-from comfy_kitchen.fusion.rewrites.low_rank import take_factors
+from comfy_kitchen.fusion.rewrites.low_rank import fp8_term, take_factors
 from comfy_kitchen.fusion.rewrites.matching import (
     MIN_ROWS_OF_A_GEMM,
     are_alike,
@@ -92,9 +92,8 @@ def _fuse_fp8(graph: Graph, node: Node, quantizers: _Quantizers) -> None:
         return
     factors = take_factors(graph, layers[0], node)
     codes = quantizers.before(node, x, torch.float8_e4m3fn, fp8_scale=scale).kwargs["out"]
-    arguments = _with_rows_of(codes, x), scale, weight, bias, x.dtype, *(factors or ())
-    fusions = frozenset({"LoRA on the FP8 input"} if factors else ())
-    graph.replace(layers[0], Node(steps.fp8_linear, arguments, results=layers[0].results, fusions=fusions))
+    layer = Node(steps.fp8_linear, (_with_rows_of(codes, x), scale, weight, bias, x.dtype), results=layers[0].results)
+    graph.replace(layers[0], layer, *(fp8_term(layer, *factors) if factors else ()))
 
 
 def _fuse_integer(graph: Graph, node: Node, quantizers: _Quantizers, x: View, layer: dict[str, Any]) -> None:

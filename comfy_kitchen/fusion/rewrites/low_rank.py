@@ -1,12 +1,22 @@
-"""Finds the factors that a layer carries: `y.addmm_(linear(x, down), up.T)` right on its result."""
+"""The factors that a layer carries: `y.addmm_(linear(x, down), up.T)` right on its result."""
 
 from __future__ import annotations
 
 from torch.nn import functional
 
+from comfy_kitchen.fusion import steps
 from comfy_kitchen.fusion.graph import Graph, Node
-from comfy_kitchen.fusion.rewrites.matching import arguments_of, aten, has_vectors, is_reshaped
+from comfy_kitchen.fusion.rewrites.matching import (
+    MIN_ROWS_OF_A_GEMM,
+    are_alike,
+    arguments_of,
+    aten,
+    has_vectors,
+    is_reshaped,
+)
 from comfy_kitchen.fusion.views import View
+from comfy_kitchen.ops.gemm.launch import HALVES
+from comfy_kitchen.runtime import devices
 
 
 def take_factors(graph: Graph, layer: Node, reader: Node) -> tuple[View, View] | None:
@@ -41,3 +51,27 @@ def take_factors(graph: Graph, layer: Node, reader: Node) -> tuple[View, View] |
         graph.replace(node)
     graph.replace(added, layer)
     return transposed.permute((1, 0)), down
+
+
+def fp8_term(layer: Node, up: View, down: View) -> list[Node]:
+    """The steps after an `fp8_linear`, whose GEMM is torch's and takes no such term."""
+    (y,), (codes, scale, *_) = layer.targets, layer.args
+    rows = y.numel // y.shape[-1]
+    hidden, result = View.new((rows, down.shape[0]), y.dtype, y.device), y.reshape((rows, y.shape[-1]))
+    assert result is not None
+    fusions = frozenset({"LoRA on the FP8 input"})
+    return [
+        Node(steps.fp8_low_rank_input, (codes, scale, down), results=[hidden], fusions=fusions),
+        Node(aten.addmm_.default, (result, hidden, up.permute((1, 0))), writes=[result]),
+    ]
+
+
+def add_as_residuals(graph: Graph) -> None:
+    """The terms that are left. Hopper's GEMM passes over a residual in three quarters of cuBLAS's time."""
+    for node in graph:
+        if node.op is aten.addmm_.default and not node.kwargs:
+            y, hidden, up = *node.args[:2], node.args[2].permute((1, 0))
+            is_large = y.shape[0] >= MIN_ROWS_OF_A_GEMM and y.dtype in HALVES
+            is_apart = y.buffer not in (hidden.buffer, up.buffer)
+            if is_large and is_apart and are_alike(y, hidden, up) and devices.device_info(y.device).has_wgmma:
+                graph.replace(node, Node.flexible(steps.linear, x=hidden, weight=up, bias=None, residual=y, out=y))

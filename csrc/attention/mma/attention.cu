@@ -7,12 +7,6 @@
 #include "core/cp_async.cuh"
 #include "core/mma.cuh"
 
-#ifndef X_L
-#define X_L 1
-#endif
-#ifndef X_P
-#define X_P 4
-#endif
 namespace ck::attention {
 namespace {
 
@@ -112,22 +106,15 @@ CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kTakesBias> (&rows)[kQueryBlocks], con
   // Chosen so that ptxas of both CUDA 12.9 and 13.0 spills nothing.
   constexpr bool kIsTight =
       kQueryBlocks > 1 ? CK_CUDA_ARCH < 800 || CK_CUDA_ARCH >= 1000 : kHeadDim == 128 && !kTakesBias;
-  constexpr int kPause = kIsTight ? (kQueryBlocks == 1 ? X_P : 4) : kHeadDim / 16;
+  constexpr int kPause = kIsTight ? 4 : kHeadDim / 16;
   values += weights[kQueryBlocks - 1].zero;
 #pragma unroll
   for (int tile = 0; tile < kHeadDim / 8; ++tile) {
     uint32_t b[4];
-#if X_AHEAD
-    if (kQueryBlocks == 1 && kIsTight && tile % 4 == 0)
-      ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
-#endif
     if (tile % 4 == 0) limit_hoisting();
     if (kHeadDim >= (kTakesBias ? 256 : 128) && tile > 0 && tile % kPause == 0)
       limit_reordering(kQueryBlocks > 1 ? warp_any(weights[0].zero) : weights[0].zero);
-#if X_AHEAD
-    if (!(kQueryBlocks == 1 && kIsTight && tile % 4 == 0))
-#endif
-      ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
+    ldmatrix_x4(b, values + threadIdx.x % kWarpSize * kChunkBytes + 4 * tile * kTileBytes);
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) {
       int32_t mma_acc[4] = {};
@@ -199,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
     for (int q = 0; q < kQueryBlocks; ++q) shifted[q][0].reset();
     gemm_qk(shifted, queries, stage_of(step));
     // Here, and not right after the barrier, issuing the loads fills the wait for the scores.
-    if constexpr (kStages > 1 && !kIsDense && X_L < 3) load(step + 1, next, true, X_L == 1);
+    if constexpr (kStages > 1 && !kIsDense) load(step + 1, next, true, true);
     // One branch for all query blocks lets their chains of shuffles overlap.
     if (!warp_any(!rows[0].is_unmasked(problem, infos))) {
 #pragma unroll
@@ -212,7 +199,6 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
       await_loads();
       load(step + 1, next, true, false);
     }
-    if constexpr (kStages > 1 && !kIsDense && X_L > 1) load(step + 1, next, X_L == 3, true);
     Probs<1> probs[kQueryBlocks];
     StepWeights weights[kQueryBlocks];
 #pragma unroll
