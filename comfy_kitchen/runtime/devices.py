@@ -32,7 +32,6 @@ class DeviceInfo(NamedTuple):
 
     has_mma: bool = False  # `mma.sync` on INT8 and float16
     has_bf16_mma: bool = False  # also on bfloat16 and TF32, with `cp.async` and 99 KB of shared memory
-    has_int4_mma: bool = False  # on INT4 in hardware, which later cards only emulate
     has_fast_fp16_accumulation: bool = False  # a GeForce card, which has half the rate with float32 sums
     has_wgmma: bool = False  # with TMA
     has_wmma: bool = False  # AMD's, on INT4, INT8, float16 and bfloat16
@@ -65,7 +64,6 @@ def describe_nvidia(name: str, real: int, compiled: int, built_for_90a: bool, mu
         multiprocessors,
         has_mma=has_mma,
         has_bf16_mma=runnable >= 80,
-        has_int4_mma=has_mma and arch < 90,
         has_fast_fp16_accumulation=has_mma and is_geforce,
         has_wgmma=has_mma and arch == real == 90 and built_for_90a,
         has_bf16=arch >= 80,

@@ -13,16 +13,17 @@ namespace {
 constexpr int kThreads = 4 * kWarpSize;
 
 // Two stages of K and V, where two thread blocks per SM have room for them. With one query block that is three, if Q
-// stays in registers. A single stage loads V and the next K each during half a step. Turing has no cp.async.
+// stays in registers, which Blackwell's would spill. A single stage loads V and the next K each during half a step.
+// Turing has no cp.async.
 __host__ __device__ constexpr bool is_async_on(int arch) { return arch >= 800; }
-__host__ __device__ constexpr int stages_on(int arch, int head_dim) {
-  return is_async_on(arch) && head_dim < 256 ? 2 : 1;
+__host__ __device__ constexpr int stages_on(int arch, int head_dim, int q) {
+  return is_async_on(arch) && head_dim < (q == 1 && arch >= 1000 ? 128 : 256) ? 2 : 1;
 }
 __host__ __device__ constexpr bool holds_queries_on(int arch, int head_dim, int q) {
-  return q == 1 && stages_on(arch, head_dim) == 2;
+  return q == 1 && stages_on(arch, head_dim, q) == 2;
 }
 constexpr int smem_bytes(int head_dim, int q, int arch) {
-  return (q * !holds_queries_on(arch, head_dim, q) + 2 * stages_on(arch, head_dim)) * kBlockSize * head_dim;
+  return (q * !holds_queries_on(arch, head_dim, q) + 2 * stages_on(arch, head_dim, q)) * kBlockSize * head_dim;
 }
 static_assert(smem_bytes(256, 1, 750) <= kTuringSmemBytes && smem_bytes(256, 1, 800) <= kRtxSmemBytes);
 static_assert(blocks_per_sm(kTuring, kThreads, smem_bytes(128, 2, kTuring)) >= 2 &&
@@ -51,7 +52,7 @@ template <int kHeadDim, bool kIsHeld>
 class QueryFragments {
  public:
   CK_DEVICE explicit QueryFragments(uint32_t codes) : codes_(codes) {
-    sync_warp();
+    if constexpr (kIsHeld) sync_warp();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks * kIsHeld; chunk += 2) load(held_[chunk / 2], 0, chunk);
   }
@@ -104,8 +105,8 @@ template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
 CK_DEVICE void gemm_pv(WarpRows<kHeadDim, kTakesBias> (&rows)[kQueryBlocks], const Probs<1> (&probs)[kQueryBlocks],
                        const StepWeights (&weights)[kQueryBlocks], uint32_t values) {
   // Chosen so that ptxas of both CUDA 12.9 and 13.0 spills nothing.
-  constexpr bool kIsTight =
-      kQueryBlocks > 1 ? CK_CUDA_ARCH < 800 || CK_CUDA_ARCH >= 1000 : kHeadDim == 128 && !kTakesBias;
+  constexpr bool kIsTight = kQueryBlocks > 1 ? CK_CUDA_ARCH < 800 || CK_CUDA_ARCH >= 1000
+                                             : kHeadDim == 128 && !kTakesBias && CK_CUDA_ARCH / 100 != 10;
   constexpr int kPause = kIsTight ? 4 : kHeadDim / 16;
   values += weights[kQueryBlocks - 1].zero;
 #pragma unroll
@@ -132,7 +133,7 @@ constexpr int kMinBlocksPerSm = kQueryBlocks == 1 && kHeadDim <= (kIsAsync && !k
 template <int kHeadDim, int kQueryBlocks, bool kTakesBias>
 __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBlocks, kTakesBias>)
     attention_kernel(const __grid_constant__ Problem problem) {
-  constexpr int kBytes = kBlockBytes<kHeadDim>, kStages = stages_on(CK_CUDA_ARCH, kHeadDim);
+  constexpr int kBytes = kBlockBytes<kHeadDim>, kStages = stages_on(CK_CUDA_ARCH, kHeadDim, kQueryBlocks);
   constexpr bool kIsDense = kQueryBlocks > 1, kHoldsQueries = holds_queries_on(CK_CUDA_ARCH, kHeadDim, kQueryBlocks);
   extern __shared__ __align__(128) uint8_t shared[];
   const int per_head = (problem.queries.count + kQueryBlocks - 1) / kQueryBlocks;
@@ -143,15 +144,16 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
   const int end = reached + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);
   const int first_extra = head * problem.extra_head_stride + first / 2 * problem.extra_pair_stride;
   KvBlockCursor cursor(problem, head, first, reached);
-  const auto after = [&](int position) { return kIsDense ? position + 1 : cursor.after(problem, position); };
-  const auto stage_of = [&](uint32_t step) { return smem_address(shared) + step % kStages * 2 * kBytes; };
+  const auto stage_of = [&](uint32_t step) {
+    return smem_address(shared) + (kHoldsQueries ? 0 : kQueryBlocks * kBytes) + step % kStages * 2 * kBytes;
+  };
   const auto source_of = [&](int position) {
     const bool is_extra = !kIsDense && position >= reached;
     return KvBlockPointers<kHeadDim>::of(is_extra ? problem.extra : problem.keys,
                                          opaque((is_extra ? first_extra - reached : first_key_block) + position));
   };
   const auto load = [&](uint32_t step, int position, bool keys, bool values) {
-    if (position >= end) return;
+    if (kIsAsync && position >= end) return;
     const auto source = source_of(position);
     if (keys) copy_bytes<kBytes>(stage_of(step), source.keys);
     if (values) copy_bytes<kBytes>(stage_of(step) + kBytes, source.values);
@@ -160,10 +162,10 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
     if constexpr (kIsAsync) cp_async_commit(), cp_async_wait<0>();
     __syncthreads();
   };
-  int position = after(-1);
-  load(0, position, kIsAsync, kStages > 1);
+  int position = kIsDense ? 0 : cursor.after(problem, -1);
+  if constexpr (kIsAsync) load(0, position, true, kStages > 1);
   // Queries that go on into registers borrow the second stage.
-  uint8_t* const query_codes = shared + 2 * (kStages - kHoldsQueries) * kBytes;
+  uint8_t* const query_codes = shared + 2 * kHoldsQueries * kBytes;
   WarpRows<kHeadDim, kTakesBias> rows[kQueryBlocks];
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q)
@@ -171,22 +173,29 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
   const QueryFragments<kHeadDim, kHoldsQueries> queries(smem_address(query_codes));
 
 #pragma unroll 1
-  for (int step = 0; position < end; ++step) {
-    const int next = after(position);
-    const KeyBlockInfo infos[][1] = {{KeyBlockInfo::of(*source_of(position).meta, !kIsDense && position >= reached)}};
+  for (int step = 0; position < end; ++step, position += kIsDense) {
+    // Before the barrier, where there are registers for it.
+    const int next = kHoldsQueries ? cursor.after(problem, position) : 0;
+    KeyBlockInfo infos[1][1];
+    const auto read_info = [&] {
+      infos[0][0] = KeyBlockInfo::of(*source_of(position).meta, !kIsDense && position >= reached);
+    };
+    if constexpr (kHoldsQueries) read_info();
     await_loads();
     if constexpr (kStages > 1) {
-      if constexpr (kIsDense) load(step + 1, next, true, true);
+      if constexpr (kIsDense) load(step + 1, position + 1, true, true);
     } else {
       load(step, position, !kIsAsync, true);
       if constexpr (!kIsAsync) await_loads();
     }
+    if constexpr (!kHoldsQueries) read_info();
     ShiftedScores<1> shifted[kQueryBlocks][1];
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) shifted[q][0].reset();
     gemm_qk(shifted, queries, stage_of(step));
+    if constexpr (!kIsDense) position = kHoldsQueries ? next : cursor.after(problem, position);
     // Here, and not right after the barrier, issuing the loads fills the wait for the scores.
-    if constexpr (kStages > 1 && !kIsDense) load(step + 1, next, true, true);
+    if constexpr (kStages > 1 && !kIsDense) load(step + 1, position, true, true);
     // One branch for all query blocks lets their chains of shuffles overlap.
     if (!warp_any(!rows[0].is_unmasked(problem, infos))) {
 #pragma unroll
@@ -197,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
     }
     if constexpr (kIsAsync && kStages == 1) {
       await_loads();
-      load(step + 1, next, true, false);
+      load(step + 1, position, true, false);
     }
     Probs<1> probs[kQueryBlocks];
     StepWeights weights[kQueryBlocks];
@@ -206,7 +215,6 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
 #pragma unroll
     for (int q = 0; q < kQueryBlocks; ++q) weights[q] = rows[q].softmax.weigh(probs[q]);
     gemm_pv(rows, probs, weights, stage_of(step) + kBytes);
-    position = next;
   }
 #pragma unroll
   for (int q = 0; q < kQueryBlocks; ++q) {

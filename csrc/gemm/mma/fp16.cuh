@@ -20,7 +20,8 @@ template <class Tile>
 class Fp16Mma {
  public:
   static constexpr int kExtraStageBytes = 0;
-  static constexpr bool kPrefetchesEpilogue = false, kInterleavesColumns = true;
+  static constexpr bool kPrefetchesEpilogue = false;
+  static constexpr bool kInterleavesColumns = kHasCpAsync;  // Turing would spill
   using Step = Fragments<Tile>;
 
   float acc[Tile::kFragsM][Tile::kFragsN][4];

@@ -14,9 +14,13 @@ struct Arguments {
   int rank;
 };
 
+struct SvdquantTile : Tile<128, 64, 2, 2, 64, 3, 2> {
+  static constexpr bool kPrefetchesWeight = CK_CUDA_ARCH < 1200;  // or it would spill
+};
+
 template <class Element, class T>
 struct Launch {
-  using Tile = gemm::Tile<128, 64, 2, 2, 64, 3, 2>;
+  using Tile = SvdquantTile;
 
   Arguments given;
   Epilogue epilogue;
