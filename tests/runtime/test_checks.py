@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.targets import GPU_BACKEND, as_card, sample_arguments
+from support.targets import GPU_BACKEND, as_card, plans_without_gpu, sample_arguments
 
 import comfy_kitchen as ck
 from comfy_kitchen.checks.cases import FAMILIES, cases_of
@@ -22,6 +22,20 @@ CPU, FIRST, SECOND = torch.device("cpu"), torch.device("cuda", 0), torch.device(
 HOPPER, RTX = (devices.describe_nvidia("", arch, arch, True, 1) for arch in (90, 86))
 RADEON = devices.describe_amd("gfx1100", (11, 0), 1)
 reason_against = functools.partial(self_check.unsupported_reason, selection.backend)
+
+
+@pytest.mark.parametrize("arch", [75, 86, 90])
+@pytest.mark.parametrize("family", ["int8_linear", "prequantized", "mm_int8", "w4a4"])
+def test_each_forced_launch_reaches_a_binding(kernels, arch, family):
+    if not hasattr(kernels, "gemm_sm90" if arch == 90 else "int8_gemm_mma"):
+        pytest.skip("not built for that card")
+    with as_card(arch), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "device_info", lambda _: devices.describe_nvidia("", arch, arch, True, 132))
+        forced = [(case, each) for case in cases_of(family, torch.float16, CPU) for each in case.contexts.values()]
+        assert forced
+        for case, context in forced:
+            with context():
+                assert plans_without_gpu(kernels, case.op, *case.arguments, **case.options)
 
 
 def test_every_native_op_has_a_case_in_its_family():

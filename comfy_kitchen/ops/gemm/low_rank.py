@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from comfy_kitchen.ops.common.strides import aligned, as_matrix, with_zeros_after_rows
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, add_residual
-from comfy_kitchen.ops.gemm.heuristics import LOW_RANK_BINDINGS, has_low_rank_kernel, takes_gemv
+from comfy_kitchen.ops.gemm.heuristics import LOW_RANK_BINDINGS, candidates, has_low_rank_kernel, takes_gemv
 from comfy_kitchen.ops.gemm.integer_gemm import IntegerWeight, Weight, has_matrix_kernels
 from comfy_kitchen.ops.gemm.launch import HALVES, as_operand, is_operand, weight_chunks
 from comfy_kitchen.ops.gemm.tuning import int8_gemm
@@ -70,7 +70,9 @@ def gemm_with_low_rank(
     for chunk in weight_chunks(n, k):
         matrix, part = weight_format.unpack(kernels, weight, chunk, epilogue.of_columns(chunk))
         matrix = as_operand(matrix)
-        ranked = int8_gemm(info, len(codes), *matrix.shape).ranked(kernels, codes, matrix, part)
-        binding, options = next(launch for launch in ranked if has_low_rank_kernel(launch, len(matrix)))
-        getattr(kernels, LOW_RANK_BINDINGS[binding])(codes, matrix, *options, rows, up[chunk], *part)
+        size = len(codes), *matrix.shape
+        launch = int8_gemm(info, *size).chosen(kernels, codes, matrix, part)
+        if not has_low_rank_kernel(launch, len(matrix)):
+            launch = next(other for other in candidates("int8", info, *size) if has_low_rank_kernel(other, len(matrix)))
+        getattr(kernels, LOW_RANK_BINDINGS[launch.binding])(codes, matrix, *launch.options, rows, up[chunk], *part)
         del matrix

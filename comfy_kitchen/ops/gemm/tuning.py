@@ -52,13 +52,11 @@ class Gemm:
         self._settled: dict[int, Launch] = {}  # by GPU
 
     def __call__(self, kernels: Kernels, a: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> None:
-        chosen = self._settled.get(a.get_device()) or self._choose(kernels, a, weight, epilogue)
-        launch(kernels, chosen, a, weight, epilogue)
+        launch(kernels, self.chosen(kernels, a, weight, epilogue), a, weight, epilogue)
 
-    def ranked(self, kernels: Kernels, a: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> list[Launch]:
-        """The launch that a call would get, and then all by their estimate."""
-        chosen = self._settled.get(a.get_device()) or self._choose(kernels, a, weight, epilogue)
-        return [chosen, *self.launches]
+    def chosen(self, kernels: Kernels, a: Tensor, weight: Tensor, epilogue: EpilogueArguments) -> Launch:
+        """Timing may overwrite the epilogue's `out`."""
+        return self._settled.get(a.get_device()) or self._choose(kernels, a, weight, epilogue)
 
     def tune(self, kernels: Kernels, a: Tensor, weight: Tensor, epilogue: Epilogue, seconds: float) -> Choice | None:
         """On the current device. The caller stores the result."""
