@@ -26,9 +26,7 @@ class Run:
         return self.ours[kind][key]
 
     def speed_up(self, key: str) -> float | None:
-        """Over upstream. A file that has ratios of its own is from a run of which upstream's times were not kept."""
-        if key in self.ours.get("speed_up", {}):
-            return float(self.ours["speed_up"][key])
+        """Over upstream."""
         theirs = self.upstream.get("us", {}).get(key)
         return theirs and theirs / self.figure(key)
 

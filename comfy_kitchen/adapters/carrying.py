@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
+from comfy_kitchen.adapters.chunking import is_plain_call
 from comfy_kitchen.adapters.low_rank import add_low_rank
 from comfy_kitchen.runtime.autocast import concatenate
 from comfy_kitchen.runtime.dtypes import FLOATS
-from comfy_kitchen.runtime.torch_compat import convert_tensors_as
+from comfy_kitchen.runtime.torch_compat import convert_tensors_as, has_dispatch_mode
+from comfy_kitchen.tensor.low_rank import linear_with_low_rank
 
 # Attributes of a layer. They are no parameters or buffers, so its `state_dict` stays as it was.
 TERMS = "_low_rank_terms"  # all that its forward reads
@@ -64,6 +66,14 @@ def _add_terms(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any],
     return add_low_rank(result, x, up, down)
 
 
+def _in_one_gemm(layer: Any, x: Tensor) -> Tensor | None:
+    """`accelerate` records under a dispatch mode, and must see the steps apart to fuse the input's quantizer too."""
+    terms: Sequence[Factors] = getattr(layer, TERMS, ())
+    if not is_plain_call(x) or has_dispatch_mode() or len(terms) != 1 or type(terms[0].up) is not Tensor:
+        return None
+    return linear_with_low_rank(x, layer.weight, layer.bias, terms[0].up, terms[0].down)
+
+
 def _blank(like: Any) -> nn.Module:
     return object.__new__(_carrying(like.__class__))
 
@@ -76,6 +86,9 @@ def _carrying(original: Any) -> type[nn.Module]:
         _class_without_factors = original
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
+            is_plain = original.forward is nn.Linear.forward and len(args) == 1 and not kwargs
+            if is_plain and not hasattr(self, _HOOK) and (result := _in_one_gemm(self, *args)) is not None:
+                return result
             result = original.forward(self, *args, **kwargs)
             return result if hasattr(self, _HOOK) else _add_terms(self, args, kwargs, result)
 

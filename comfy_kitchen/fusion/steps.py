@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,15 +53,13 @@ class WeightFormat(NamedTuple):
     codes: tuple[Any, ...]
     rotation: int | None  # of the INT8 input that it takes
     takes_fp8: bool  # with one scale, in one matmul
-    takes_low_rank: bool  # in `linear_prequantized`, which a user's layout need not
 
     @staticmethod
     def of(weight: QuantizedTensor) -> WeightFormat:
         codes, params = weight._qdata, weight._params
         is_fp8 = issubclass(weight.layout_cls, TensorCoreFP8Layout) and params.scale.numel() == 1 and codes.ndim == 2
         facts = codes.shape, codes.stride(), codes.dtype, getattr(params, "transposed", False)
-        takes_low_rank = "low_rank_up" in inspect.signature(weight.layout_cls.linear_prequantized).parameters
-        return WeightFormat(weight.layout_cls, facts, prequantized_rotation(weight), is_fp8, takes_low_rank)
+        return WeightFormat(weight.layout_cls, facts, prequantized_rotation(weight), is_fp8)
 
 
 class Resolved:

@@ -47,7 +47,7 @@ def grouped_linear(
     for index, weight in enumerate(weights):
         bias = None if biases is None else dequantize_args(biases[index])
         rotation = prequantized_rotation(weight)
-        if rotation is None or _needs_torch(x, weight, bias):
+        if rotation is None or needs_torch(x, weight, bias):
             results.append(F.linear(x, weight, bias))
             continue
         if rotation not in inputs:
@@ -58,7 +58,7 @@ def grouped_linear(
     return tuple(results)
 
 
-def _needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def needs_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """For a gradient, for autocast, or for torch's own error."""
     fits = x.dtype in FLOATS and x.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     return not fits or needs_derivative(x, weight, bias) or is_autocast_enabled()

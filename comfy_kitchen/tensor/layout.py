@@ -205,6 +205,8 @@ class QuantizedLayout(ABC):
         residual_scale: Tensor | None = None,
         *,
         out: Tensor | None = None,
+        low_rank_input: Tensor | None = None,
+        low_rank_up: Tensor | None = None,
     ) -> Tensor:
         """`F.linear` on an input that is INT8 already.
 
@@ -217,6 +219,8 @@ class QuantizedLayout(ABC):
             bias: Float (N,).
             residual: Float (..., N). The result is then `residual + residual_scale * linear`.
             residual_scale: The gate on the linear's result, as for `int8_linear`.
+            low_rank_input: (..., rank). An override may lack this and the next, and is then never given them.
+            low_rank_up: (N, rank). `low_rank_input @ low_rank_up.T` is added with the bias.
 
         Returns:
             The result (..., N), in the dtype that `F.linear` gives for that input. There is no gradient.

@@ -14,7 +14,7 @@ from support.weights import DEVICES, KINDS, make_weight, quantize, relative_erro
 from torch import nn
 
 import comfy_kitchen as ck
-from comfy_kitchen.adapters import lora_merge
+from comfy_kitchen.adapters import carrying, lora_merge
 from comfy_kitchen.models import inputs
 
 pytestmark = pytest.mark.filterwarnings("error:.*unfused")
@@ -330,6 +330,19 @@ def test_accelerate_moves_the_factors_of_integer_layers_into_the_epilogue(device
         if isinstance(layer, nn.Linear)
     )
     assert fusions() == without | {"LoRA in the epilogue": layers}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", ["int8", "w4a8"])
+@torch.no_grad()
+def test_a_plain_integer_layer_hands_its_factors_to_its_gemm(device, format, monkeypatch):
+    model = model_of(q=(128, 256)).to(device, torch.float16)
+    layer, lora, x = model.attn.q, pair("attn.q", 128, 256), torch.randn(2, 70, 256, device=device).half()
+    ck.quantize_model(model, format, include="*", min_size=1)
+    wanted = layer(x).double() + x.double() @ product(lora).to(device).t()
+    ck.load_lora(model, lora)
+    monkeypatch.setattr(carrying, "add_low_rank", lambda *_: pytest.fail("the term had a pass of its own"))
+    assert transformer.error(layer(x), wanted) < 1e-3
 
 
 class QuantizingLinear(nn.Linear):

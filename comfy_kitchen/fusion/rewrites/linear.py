@@ -25,6 +25,7 @@ from comfy_kitchen.fusion.views import One, View, as_batches
 from comfy_kitchen.ops.common.integer_rows import MAX_NATIVE_GROUP
 from comfy_kitchen.ops.rowwise.fused import FUSED_ROWWISE
 from comfy_kitchen.runtime.dtypes import FLOATS
+from comfy_kitchen.tensor.low_rank import takes_low_rank
 
 
 def _prologue(graph: Graph, x: View, consumer: Node) -> dict[str, Any]:
@@ -98,7 +99,7 @@ def _fuse_fp8(graph: Graph, node: Node, quantizers: _Quantizers) -> None:
 
 def _fuse_integer(graph: Graph, node: Node, quantizers: _Quantizers, x: View, layer: dict[str, Any]) -> None:
     form = layer["weight"].buffer.quantized
-    factors = take_factors(graph, node, node) if form.takes_low_rank else None
+    factors = take_factors(graph, node, node) if takes_low_rank(form.layout) else None
     made = quantizers.before(node, x, torch.int8, group_size=form.rotation).kwargs
     codes, scales = _with_rows_of(made["out"], x), _with_rows_of(made["row_scales"], x)
     layer = layer | {"x": codes, "x_scales": scales, "rotation": form.rotation}
