@@ -92,7 +92,7 @@ struct CompactParams {
 
 // A thread block takes the one row of an item of the batch.
 template <class T>
-__global__ void __launch_bounds__(kThreads) compact_keys_kernel(const CompactParams params) {
+__global__ void __launch_bounds__(kThreads, 1) compact_keys_kernel(const CompactParams params) {
   __shared__ RowRange ranges[kWarps];
   __shared__ int counts[kWarps];
   const Mask& mask = params.mask;
@@ -141,9 +141,9 @@ struct ScanParams {
 
 // A thread block takes a query block of one head, and the columns of one word of the block mask at a time.
 template <class T>
-__global__ void __launch_bounds__(kThreads) scan_mask_kernel(const ScanParams params) {
+__global__ void __launch_bounds__(kThreads, 1) scan_mask_kernel(const ScanParams params) {
   constexpr int kColumns = 32 * kBlockSize, kVectors = kColumns / kVec, kParts = kThreads / kVectors;
-  constexpr int kUnroll = CK_CUDA_ARCH == 610 ? 1 : 4;  // more would spill there
+  constexpr int kUnroll = CK_CUDA_ARCH == 610 || CK_CUDA_ARCH == 700 ? 1 : 4;  // more would spill there
   __shared__ RowRange ranges[kBlockSize];
   __shared__ __align__(8) uint8_t left[kParts][kVectors];
   const Mask& mask = params.mask;

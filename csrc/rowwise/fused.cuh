@@ -4,6 +4,7 @@
 
 #include "core/exponential.cuh"
 #include "core/rounding.cuh"
+#include "core/scheduling.cuh"
 #include "quant/int8/quantize.cuh"
 
 namespace ck::fused {
@@ -160,7 +161,8 @@ __global__ void __launch_bounds__(kMaxRowThreads) store_kernel(const Params para
   RowReducer reducer;
 #pragma unroll 1
   for (int span = 0; span < params.columns; span += kSpan) {
-    const int column = span + first_column(threadIdx.x);
+    // Addresses computed ahead of the loop would spill on Blackwell.
+    const int column = opaque(span + first_column(threadIdx.x));
     const Values x = Source::load(params, row, column, reducer);
     if (params.fp8_scale) {
       store_row<Float8E4M3>(params.out, row, column, x, 1.0f / fmaxf(*params.fp8_scale, FLT_MIN));

@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 struct SvdquantTile : Tile<128, 64, 2, 2, 64, 3, 2> {
-  static constexpr bool kPrefetchesWeight = CK_CUDA_ARCH < 1200;  // or it would spill
+  static constexpr bool kPrefetchesWeight = CK_CUDA_ARCH < 1000;  // or it would spill
 };
 
 template <class Element, class T>

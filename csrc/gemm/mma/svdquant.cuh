@@ -33,7 +33,7 @@ class SvdquantMma {
  public:
   static constexpr int kScalesInStep = Tile::kM + Tile::kN;
   static constexpr int kExtraStageBytes = Tile::kKSteps * kScalesInStep * sizeof(T);
-  static constexpr bool kPrefetchesEpilogue = CK_CUDA_ARCH < 1200, kInterleavesColumns = false;
+  static constexpr bool kPrefetchesEpilogue = CK_CUDA_ARCH < 1000, kInterleavesColumns = false;
 
   struct Step : Fragments<Tile> {
     uint32_t a_scales[Tile::kFragsM][2], weight_scales[Tile::kFragsN];
