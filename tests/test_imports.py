@@ -14,14 +14,14 @@ RANKS = {
     "runtime": 0,
     "audit": 1,
     "ops": 1,
-    "adapters": 2,
     "backends": 2,
     "checks": 2,
     "tensor": 2,
-    "fusion": 3,
-    "models": 3,
-    "integrations": 4,
-    "cli": 5,
+    "adapters": 3,
+    "fusion": 4,
+    "models": 4,
+    "integrations": 5,
+    "cli": 6,
 }
 
 
