@@ -37,7 +37,7 @@ class KvBlockList {
       }
       selected += shuffle_idx(through, kWarpSize - 1);
     }
-    const int first_extra = head * problem.extra_head_stride + block / 2 * problem.extra_pair_stride;
+    const int first_extra = problem.first_extra_block(head, block);
 #pragma unroll
     for (int first = 0; first < kWindow; first += 4 * kWarpSize) {
       const int extra = first_kv_index + first + thread - selected;

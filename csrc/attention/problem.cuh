@@ -45,6 +45,9 @@ struct Problem {
   // All query blocks of a head then attend to the same keys, and can share their loads.
   bool is_dense() const { return !block_mask && !extra.count; }
   CK_DEVICE int first_key_block(int head) const { return head / gqa_group * keys.count; }
+  CK_DEVICE int first_extra_block(int head, int block) const {
+    return head * extra_head_stride + block / 2 * extra_pair_stride;
+  }
 
   // No query block up to `block` attends to a later KV block of its head than so many.
   CK_DEVICE int key_blocks_reached(int head, int block) const {

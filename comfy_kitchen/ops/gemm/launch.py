@@ -21,7 +21,7 @@ _MAX_STRIDE_BYTES = 1 << 22
 
 
 def weight_chunks(n: int, row_bytes: int, share: int = 1) -> list[slice]:
-    """Even chunks of a weight's rows that fit into one `share` of the scratch memory, in whole tiles. At least one."""
+    """Chunks of a weight's rows that fit into one `share` of the scratch memory, in whole tiles. At least one."""
     parts = scratch_chunks(n, row_bytes, CHUNK_ROWS, share=share, even=True) or [slice(0, 0)]
     if len(parts) > 1 and (step := roundup(parts[0].stop, _ROUND_ROWS)) * row_bytes * share <= scratch.scratch_bytes():
         return chunks(n, step)

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from comfy_kitchen.ops.common.strides import aligned, as_matrix, with_zeros_after_rows
+from comfy_kitchen.ops.common.strides import as_matrix, with_zeros_after_rows
 from comfy_kitchen.ops.gemm.epilogue import Epilogue, add_residual
 from comfy_kitchen.ops.gemm.heuristics import LOW_RANK_BINDINGS, candidates, has_low_rank_kernel, takes_gemv
 from comfy_kitchen.ops.gemm.integer_gemm import IntegerWeight, Weight, has_matrix_kernels
@@ -36,11 +35,6 @@ class LowRank(NamedTuple):
         return y if out is None else out.copy_(y)
 
 
-def _as_factor(factor: Tensor) -> Tensor:
-    missing = -factor.shape[-1] % _VECTOR
-    return aligned(functional.pad(factor, (0, missing)) if missing else factor)
-
-
 def fits_the_epilogue(
     kernels: Kernels, codes: Tensor, term: LowRank, residual: Tensor | None, out: Tensor | None
 ) -> bool:
@@ -66,7 +60,8 @@ def gemm_with_low_rank(
 ) -> None:
     """For what `fits_the_epilogue`. The tile is the best one of the same GEMM without the term."""
     info, (n, k) = devices.device_info(codes.device), (len(term.up), codes.shape[-1])
-    codes, rows, up = as_operand(as_matrix(codes)), _as_factor(as_matrix(term.input)), _as_factor(term.up)
+    codes = as_operand(as_matrix(codes))
+    rows, up = (as_operand(as_matrix(factor)).contiguous() for factor in term)
     for chunk in weight_chunks(n, k):
         matrix, part = weight_format.unpack(kernels, weight, chunk, epilogue.of_columns(chunk))
         matrix = as_operand(matrix)

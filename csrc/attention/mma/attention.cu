@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm<kHeadDim, kQueryBloc
   // The shuffle tells the compiler that the loop is warp-uniform.
   const int reached = shuffle_idx(problem.key_blocks_reached(head, first + kQueryBlocks - 1), 0);
   const int end = reached + (kIsDense ? 0 : problem.extra.count), first_key_block = problem.first_key_block(head);
-  const int first_extra = head * problem.extra_head_stride + first / 2 * problem.extra_pair_stride;
+  const int first_extra = problem.first_extra_block(head, first);
   KvBlockCursor cursor(problem, head, first, reached);
   const auto stage_of = [&](uint32_t step) {
     return smem_address(shared) + (kHoldsQueries ? 0 : kQueryBlocks * kBytes) + step % kStages * 2 * kBytes;
