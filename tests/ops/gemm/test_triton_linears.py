@@ -147,3 +147,14 @@ def test_the_tiles_compile_for_other_cards(triton, monkeypatch, card):
         for tile in tiles._TILES[tiles.MEDIUM if card == "sm_86" else tiles.SMALL]:
             monkeypatch.setattr(tiles, "tile_for", lambda *_, tile=tile: tile)
             ck.int8_linear_prequantized(a, vector[:, None], a, vector, vector, None, residual, vector, backend="triton")
+
+
+def test_a_low_rank_term_is_added_before_the_gate(triton):
+    device = triton.device
+    layer = codes(9, 64, device=device), torch.rand(9, 1, device=device) / 100, codes(24, 64, device=device)
+    (weight_scale, bias, gate), residual = torch.rand(3, 24, device=device), torch.randn(9, 24, device=device)
+    hidden, up = torch.randn(9, 5, device=device), torch.randn(24, 5, device=device)
+    plain = *layer, weight_scale / 100, bias, torch.float32
+    wanted = residual + gate * (ck.int8_linear_prequantized(*plain, backend="eager") + hidden @ up.t())
+    term = {"low_rank_input": hidden, "low_rank_up": up}
+    assert_like_pytorch(served(ck.int8_linear_prequantized, *plain, residual, gate, **term, out=residual), wanted)
